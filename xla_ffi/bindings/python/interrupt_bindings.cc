@@ -39,23 +39,23 @@ void WatchSigint(int pipe) {
 }
 
 // The interrupted call fails with JAX's error. Python looks at pending signals only at calls and
-// loops, so that error would get past `except KeyboardInterrupt` first. A trace function is the one
-// hook that runs as an exception is raised, and its own exception replaces that one. It is set only
-// after an unanswered Ctrl-C, and removes itself.
+// loops, so that error would get past `except KeyboardInterrupt` first. A hook that runs as an
+// exception is raised can replace it with its own. From Python 3.12 on, interrupts.py sets one
+// through sys.monitoring. Before, it takes a trace function, which removes itself.
+#if PY_VERSION_HEX < 0x030c0000
 int RaiseSignalInstead(PyObject*, PyFrameObject*, int, PyObject*) {
   PyEval_SetTrace(nullptr, nullptr);
   return PyErr_CheckSignals();
 }
+#endif
 
 void InterruptCallsIfUnanswered() {
   if (!sigint_is_pending) return;
+#if PY_VERSION_HEX < 0x030c0000
   if (main_thread->c_tracefunc == nullptr) {  // A debugger keeps its own.
-#if PY_VERSION_HEX >= 0x030c0000
-    PyEval_SetTraceAllThreads(RaiseSignalInstead, nullptr);
-#else
     _PyEval_SetTrace(main_thread, RaiseSignalInstead, nullptr);
-#endif
   }
+#endif
   interrupted = true;
 }
 
@@ -66,6 +66,10 @@ void BindInterrupts(nanobind::module_& module) {
              [](uintptr_t handler) { ForwardSigterm(reinterpret_cast<void (*)(int)>(handler)); });
   module.def("watch_sigint", WatchSigint);
   module.def("interrupt_calls_if_unanswered", InterruptCallsIfUnanswered);
+  module.def("is_sigint_pending", [] { return sigint_is_pending.load(); });
+  module.def("run_signal_handlers", [](nanobind::args) {
+    if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
+  });
   module.def("is_interrupted", [] { return interrupted.load(); });
   module.def("note_sigint_answered", [] { interrupted = sigint_is_pending = false; });
 }

@@ -11,6 +11,7 @@ import functools
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from types import FrameType
@@ -21,6 +22,7 @@ _IDLE_SECONDS = 0.25
 _RESEND_SECONDS = 0.01
 _IDLE_SHARE = 0.01  # Of a core. A call that waits uses less.
 _MAX_BUSY_SECONDS = 10.0
+_MONITORING_TOOL = 4  # Python keeps the ids below 3 for debuggers, coverage and profilers.
 
 
 def watch() -> None:
@@ -35,11 +37,27 @@ def watch() -> None:
 
 def _handle_sigint(number: int, frame: FrameType | None) -> None:
     _native.note_sigint_answered()
+    _stop_answering_at_exceptions()
     if frame and any(frame.f_code is getattr(each, "__code__", None) for each in gc.callbacks):
         # Python ignores an exception in a callback of the garbage collector, and JAX has one.
         _thread.start_new_thread(_resend, (number,))  # Unlike Thread, it takes no lock.
     else:
         signal.default_int_handler(number, frame)
+
+
+def _answer_at_exceptions() -> None:
+    """Makes KeyboardInterrupt replace the interrupted call's error: see interrupt_bindings.cc."""
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(_MONITORING_TOOL) is None:
+        event = sys.monitoring.events.RAISE
+        sys.monitoring.use_tool_id(_MONITORING_TOOL, __name__)
+        sys.monitoring.register_callback(_MONITORING_TOOL, event, _native.run_signal_handlers)
+        sys.monitoring.set_events(_MONITORING_TOOL, event)
+
+
+def _stop_answering_at_exceptions() -> None:
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(_MONITORING_TOOL) == __name__:
+        sys.monitoring.set_events(_MONITORING_TOOL, 0)
+        sys.monitoring.free_tool_id(_MONITORING_TOOL)
 
 
 def _resend(number: int) -> None:
@@ -57,6 +75,8 @@ def _start_watcher() -> int:
     def serve() -> None:
         while os.read(signals, 1024):
             _wait_until_idle(main_thread_clock)
+            if _native.is_sigint_pending():
+                _answer_at_exceptions()
             _native.interrupt_calls_if_unanswered()
 
     threading.Thread(target=serve, name="jaxcoll-interrupts", daemon=True).start()
