@@ -82,7 +82,8 @@ if(JAXCOLL_TESTS)
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# A wheel for Python 3.12 or later asks for the stable ABI, in pyproject.toml.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
 function(find_python_package variable package)
   execute_process(
@@ -103,10 +104,15 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS jaxcoll/_version.
 file(STRINGS jaxcoll/_version.py version_line REGEX "^__version__")
 string(REGEX MATCH "\".*\"" quoted_version "${version_line}")
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxcoll ${module_sources})
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxcoll
+  ${module_sources})
 target_include_directories(_native SYSTEM PRIVATE ${jaxlib_directory}/include)
 target_compile_definitions(_native PRIVATE JAXCOLL_VERSION=${quoted_version})
 target_link_libraries(_native PRIVATE jaxcoll_core)
 compile_by_directory(_native)
-compile_by_directory(nanobind-static)
+foreach(library nanobind-static nanobind-static-abi3)
+  if(TARGET ${library})
+    compile_by_directory(${library})
+  endif()
+endforeach()
 install(TARGETS _native LIBRARY DESTINATION jaxcoll)

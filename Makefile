@@ -14,7 +14,7 @@ NATIVE_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h'
 # The tests start hundreds of processes, and each would compile all of JAX's Python.
 unexport PYTHONDONTWRITEBYTECODE MAKEFLAGS
 
-.PHONY: demo test test-python test-native test-gpu benchmark native lint format clean
+.PHONY: demo test test-quick test-python test-native test-arm test-gpu benchmark native wheel lint format clean
 
 demo: native
 	$(PYTHON) -m jaxcoll run -np 2 examples/train_lm.py
@@ -30,6 +30,13 @@ test-native-%: $(SETUP)
 	$(TOOLS) cmake -S . -B build/$* -G Ninja -DJAXCOLL_TESTS=ON -DJAXCOLL_WERROR=$(WERROR) -DJAXCOLL_SANITIZE=$*
 	$(TOOLS) nice cmake --build build/$*
 	cd build/$* && $(TOOLS) ctest -R '$(NATIVE_TESTS)' --output-on-failure --parallel 4
+
+# Under emulation, on Debian with g++-aarch64-linux-gnu, qemu-user and libgtest-dev.
+test-arm: $(SETUP)
+	$(TOOLS) cmake -S . -B build/arm -G Ninja -DJAXCOLL_TESTS=ON -DJAXCOLL_WERROR=$(WERROR) \
+		-DCMAKE_TOOLCHAIN_FILE=tests/native/aarch64.cmake
+	$(TOOLS) nice cmake --build build/arm
+	cd build/arm && $(TOOLS) ctest -R '$(NATIVE_TESTS)' --output-on-failure --parallel 2
 
 # Downloads nothing. It uses python3 unless PYTHON is given; docs/gpu.md lists what that must have.
 # STAGE=... runs only those stages.
@@ -57,6 +64,10 @@ native: $(SETUP)
 	$(TOOLS) cmake --build $(BUILD)
 	$(TOOLS) cmake --install $(BUILD) --prefix .
 
+# Leaves an sdist and manylinux wheels in dist/. PYTHONS="3.11" builds for that Python alone.
+wheel:
+	bash .ci/build-wheels $(PYTHONS)
+
 lint: $(SETUP)
 	$(TOOLS) ruff check .
 	$(TOOLS) ruff format --check .
@@ -76,4 +87,4 @@ $(VENV)/ready: pyproject.toml
 	touch $@
 
 clean:
-	rm -rf build $(VENV) $(PEERS) jaxcoll/*.so
+	rm -rf build dist $(VENV) $(PEERS) jaxcoll/*.so

@@ -11,8 +11,17 @@ function(skip_or_fail reason)
   set_target_properties(${targets} PROPERTIES EXCLUDE_FROM_ALL ON)
 endfunction()
 
-find_package(GTest QUIET)
-if(NOT GTest_FOUND)
+if(CMAKE_CROSSCOMPILING)
+  # Debian's library is for the build's own processor, but its source comes with it.
+  set(gtest /usr/src/googletest/googletest)
+  add_library(gtest STATIC ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
+  target_include_directories(gtest SYSTEM PUBLIC ${gtest}/include PRIVATE ${gtest})
+  add_library(GTest::GTest ALIAS gtest)
+  add_library(GTest::Main ALIAS gtest)
+else()
+  find_package(GTest QUIET)
+endif()
+if(NOT TARGET GTest::GTest)
   skip_or_fail("GoogleTest is missing. Install libgtest-dev or gtest-devel.")
   return()
 endif()
@@ -21,7 +30,9 @@ endif()
 # bits of an address. Containers may forbid turning that off, so it is done only where it works.
 execute_process(COMMAND setarch ${CMAKE_SYSTEM_PROCESSOR} -R true
   RESULT_VARIABLE setarch_failed OUTPUT_QUIET ERROR_QUIET)
-if(NOT setarch_failed)
+if(CMAKE_CROSSCOMPILING)
+  set(launcher ${CMAKE_CROSSCOMPILING_EMULATOR})
+elseif(NOT setarch_failed)
   set(launcher setarch ${CMAKE_SYSTEM_PROCESSOR} -R)
 endif()
 
@@ -50,6 +61,9 @@ target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC jaxcoll_core GTest::GTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
+if(CMAKE_CROSSCOMPILING)
+  list(FILTER test_sources EXCLUDE REGEX "/ucx_test.cc$")  # It opens the system's library.
+endif()
 add_executable(native_tests ${test_sources})
 target_link_libraries(native_tests PRIVATE test_support GTest::Main)
 
@@ -58,7 +72,7 @@ target_compile_options(native_tests PRIVATE -O0)
 compile_by_directory(native_tests)
 
 # The kernels must also be tested as they ship, vectorised. AddressSanitizer's checks prevent that.
-if(JAXCOLL_SANITIZE STREQUAL "thread")
+if(NOT JAXCOLL_SANITIZE MATCHES "address")
   set_property(SOURCE ${kernel_sources} DIRECTORY ${PROJECT_SOURCE_DIR}
     APPEND PROPERTY COMPILE_OPTIONS -O3)
 endif()
@@ -69,4 +83,6 @@ set_property(TARGET native_tests PROPERTY CROSSCOMPILING_EMULATOR ${launcher})
 include(GoogleTest)
 gtest_discover_tests(native_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 
-add_subdirectory(gpu)
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(gpu)
+endif()
