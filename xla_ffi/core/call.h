@@ -69,6 +69,7 @@ struct Leaf {
   Encoding encoding = {};
   u64 wire_offset = 0;        // Of the encoded block, among the call's encoded leaves.
   float* residual = nullptr;  // If set, an allreduce writes there what it dropped.
+  Feedback feedback = {};
 };
 
 inline constexpr i32 kNoSource = -1;

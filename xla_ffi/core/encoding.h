@@ -54,4 +54,14 @@ struct Encoding {
   }
 };
 
+// Error feedback, for a leaf of an allreduce that has a residual. The call then sends
+// `input + carried * scale`, and writes what it dropped from that, divided by the scale.
+struct Feedback {
+  const float* carried = nullptr;  // The last step's residual. It may be where the new one goes.
+  float* backup = nullptr;         // If set, gets a copy of `carried`.
+  // One of each serves all the leaves of a call. Without a scale there is no feedback.
+  const float* scale = nullptr;
+  float* overflowed = nullptr;  // Becomes 0 if all their outputs are finite, and otherwise 1.
+};
+
 }  // namespace jaxcoll

@@ -145,6 +145,6 @@ void SumAndEncode(const Run& run, const Terms& terms, std::byte* wire, float* re
 
 }  // namespace
 
-extern const CodecKernels kCodecKernels = {Encode, Decode, Sum, SumAndEncode};
+extern const CodecKernels kCodecKernels = {Encode, Decode, Sum, SumAndEncode, nullptr};
 
 }  // namespace jaxcoll::JAXCOLL_ISA

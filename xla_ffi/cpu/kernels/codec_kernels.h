@@ -16,6 +16,8 @@ inline constexpr u64 kLongestRun = kLargestBlock;
 struct Run : RowSpan {
   const Encoding& encoding;
   DType dtype;  // Of the leaf: float32, float16 or bfloat16.
+  Feedback feedback = {};
+  bool streams = false;  // Whether the residual should bypass the cache.
 };
 
 // One encoded run from each member, to be added from first to last in float32.
@@ -28,6 +30,7 @@ struct Terms {
 };
 
 // `input`, `output` and `residual` point to the start of the leaf. `residual` may be null.
+// With Run::feedback, `encode` adds the carried residual, and the others report an overflow.
 struct CodecKernels {
   // Sets the residual to what the encoding dropped.
   void (*encode)(const Run&, u32 sender, const std::byte* input, std::byte* wire, float* residual);
@@ -41,6 +44,10 @@ struct CodecKernels {
 
   // Adds to the residual what this encoding, and the cast to the leaf's dtype, drop from the sum.
   void (*sum_and_encode)(const Run&, const Terms&, std::byte* wire, float* residual);
+
+  // Begins error feedback for a call that adds up inputs before it encodes them: `sum` becomes the
+  // input plus the carried residual, and the residual zero.
+  void (*add_carried)(const Run&, const std::byte* input, float* sum, float* residual);
 };
 
 }  // namespace jaxcoll
