@@ -263,9 +263,13 @@ if rank == 0:
     assert f"recv from rank 1 with tag 5 at {line_of(script, 'tag=5')} did not finish" in output
 
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
-    names = [event["name"] for event in events if event["ph"] == "X"]
+    names = [event["name"] for event in events if event["ph"] == "X" and event["cat"] == "message"]
     assert (
         names == ["recv from rank 1"] * 3 + ["recv from rank 1 (failed)"] + ["send to rank 0"] * 3
     )
     arrows = [(event["ph"], event["pid"]) for event in events if event["ph"] in "sf"]
     assert arrows == [("s", 2), ("f", 1)] * 3
+    # Each receive has waited, and Perfetto would turn round an arrow to a span that began earlier.
+    sent, arrived = ([event["ts"] for event in events if event["ph"] == end] for end in "sf")
+    assert [event["ts"] for event in events if event["name"] == "arrives"] == arrived
+    assert all(first <= second for first, second in zip(sent, arrived, strict=True))

@@ -71,8 +71,12 @@ def _message_events(records: Sequence[Record], origin: int, first_thread: int) -
     for index, (sender, send, receiver, receive) in enumerate(matching.deliveries(records)):
         arrow = {"name": "message", "cat": "message", "id": index}
         yield {"ph": "s", **arrow, **start(sender, send)}
-        arrival = (max(receive.begin, min(send.begin, receive.end)) - origin) / 1000
-        yield {"ph": "f", "bp": "e", **arrow, **place(receiver, "recv"), "ts": arrival}
+        # Perfetto points an arrow at the span that begins later, which a receive that waits is not.
+        begin = max(receive.begin, min(send.begin, receive.end))
+        arrival = {**place(receiver, "recv"), "ts": (begin - origin) / 1000}
+        span = {"name": "arrives", "cat": "arrival", "dur": (receive.end - begin) / 1000}
+        yield {"ph": "X", **span, **arrival}
+        yield {"ph": "f", "bp": "e", **arrow, **arrival}
 
 
 def _name_track(member: Member, platform: str) -> str:
