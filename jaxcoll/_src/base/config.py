@@ -1,4 +1,7 @@
-"""The `JAXCOLL_*` environment variables. A new one is a field of `Settings`."""
+"""The `JAXCOLL_*` environment variables. A new one is a field of `Settings`.
+
+The manual's table of variables is made from those fields and their docstrings.
+"""
 
 import contextlib
 import dataclasses
@@ -157,34 +160,63 @@ class Settings:
     """The field `name` comes from `JAXCOLL_NAME`. A `shared` one must be equal on every rank."""
 
     coordinator: Address | ZooKeeperPath | None = _variable(_parse_coordinator)  # noqa: RUF009
+    """Where the ranks meet: `host:port`, `[IPv6]:port` or `zk://host:port[,host:port]/path`."""
     rank: int | None = _variable(parse_rank)
+    """This process, counted from 0. Without it, the launcher or the coordinator assigns one."""
     size: int | None = _variable(parse_count)
+    """The number of processes, or of those that begin an elastic job. 1 runs a process alone."""
     elastic: bool = _variable(_parse_switch, False)
+    """1 lets workers leave and join."""
     min_size: int = _variable(parse_count, 1)
+    """With fewer workers, an elastic job waits. The coordinator's value counts."""
     timeout: float = _variable(parse_seconds, 600.0)
+    """Seconds after which a rank that is late for a collective is at fault."""
     start_timeout: float = _variable(parse_seconds, 300.0)
+    """Seconds that each step of joining a job may take."""
     heartbeat_timeout: float = _variable(parse_seconds, 5.0)
+    """Seconds until an elastic job drops a silent worker. The coordinator's value counts."""
     engine: str = _variable(_one_of("auto", "xla"), "auto", shared=True)
+    """`xla` lowers every call to `jax.lax`, which opens Gloo's port to the network."""
     algorithm: str = _variable(_one_of(*ALGORITHMS), "auto", shared=True)
+    """`ring`, `tree` or `recursive_doubling` overrides the choice of algorithm."""
     transport: str = _variable(_one_of("auto", "tcp", "ucx"), "auto", shared=True)
+    """`tcp`, or `ucx` for RDMA. `auto` takes RDMA if it works between all the hosts."""
     intercept: bool = _variable(_parse_switch, True, shared=True)
+    """0 leaves XLA's own collectives to XLA, which opens Gloo's port to the network."""
     compression: str | None = _variable(parse_compression, shared=True)
+    """`bf16`, `fp16`, `int8`, `fp8` or `none`: the codec for the gradients of a sharded `jit`."""
     host_id: str | None = _variable(_parse_name)
+    """Ranks with equal values count as one host. By default, the host's name and boot ID."""
     rack: str | None = _variable(_parse_name)
+    """The name of this host's rack. Set it on every host, or on none."""
     interface: str | None = _variable(_parse_name)
+    """The network interface for other hosts. By default, the one towards the coordinator."""
     long_paths: bool | None = _variable(_parse_switch, shared=True)
+    """1 or 0: whether to tune TCP for long round trips. By default, it is measured."""
     port_range: tuple[int, int] | None = _variable(_parse_port_range)
+    """`first-last`: the ports on which ranks listen for each other. By default, any."""
     job: str | None = _variable(_parse_name)
+    """A name that tells this job's workers from another's. By default, the launcher's id."""
     secret: str | None = _variable(_parse_secret, hidden=True)  # Read it with `secret.load`.
+    """What a worker must know to join. By default, it is read from the secret's file."""
     secret_file: str | None = _variable(_parse_file)
+    """The file that holds the secret, made on first use. By default, `~/.jaxcoll_secret`."""
     bucket_bytes: int | None = _variable(parse_count, shared=True)
+    """The size of a bucket of leaves. By default 32 MiB, or 4 MiB between the CPUs of hosts."""
     message_buffer: int = _variable(_integer_from(0), 1 << 30, shared=True)
+    """The bytes of messages that a rank holds before it receives them."""
     gpu_wait: bool = _variable(_parse_switch, True)
+    """0 lets Python run ahead of a GPU, whose failed results are then NaN and do not raise."""
     cache_dir: str | None = _variable(_parse_directory)
+    """Holds the compiled GPU kernels. By default, `jaxcoll` in `XDG_CACHE_HOME` or `~/.cache`."""
     trace: str | None = _variable(_parse_directory)
+    """A directory in which each rank saves its recent calls, at a normal exit too."""
     trace_calls: int = _variable(_parse_trace_calls, 4096)
+    """How many calls are remembered for each device, up to 1,000,000, at 64 bytes each."""
     launcher: str | None = _variable(_parse_name)
+    """Set by `jaxcoll run`: where the coordinator reports which rank failed first."""
     worker: int | None = _variable(parse_rank)
+    """Set by `jaxcoll run`: the number before this process's output, which outlasts its rank."""
 
     @property
     def intercepts(self) -> bool:
