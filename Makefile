@@ -43,18 +43,20 @@ test-arm: $(SETUP)
 test-gpu:
 	$(if $(SETUP),python3,$(PYTHON)) tests/gpu/stages.py $(STAGE)
 
-# The peers get an environment of their own. ARGS goes to benchmarks/compare.
+# The peers get an environment of their own. ARGS goes to benchmarks/compare: try ARGS=--quick.
 PEERS = .venv-peers
 benchmark: $(PEERS)/peers
 	$(MAKE) native VENV=$(PEERS)
 	$(PEERS)/bin/python benchmarks/compare $(ARGS)
 
+# MPICH's wheel would overwrite Open MPI's files, so it gets a folder of its own.
 # mpi4jax leaves out its CUDA part if CUDA_ROOT is a directory that has no CUDA.
 $(PEERS)/peers: benchmarks/compare/requirements.txt
 	$(MAKE) $(PEERS)/ready VENV=$(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	$(PEERS)/bin/python -m pip install --requirement $<
+	$(PEERS)/bin/python -m pip install --upgrade --target $(PEERS)/mpich mpich
 	PATH="$(abspath $(PEERS))/bin:$$PATH" CUDA_ROOT=$(CURDIR)/benchmarks \
-		$(PEERS)/bin/python -m pip install --quiet --no-build-isolation mpi4jax
+		$(PEERS)/bin/python -m pip install --no-build-isolation mpi4jax
 	touch $@
 
 # Builds the native module into the source tree.

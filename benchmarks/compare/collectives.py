@@ -1,8 +1,9 @@
-"""Times each collective at each size, in turns with the peers and with memcpy."""
+"""Times each collective at each size, in turns with the peers and with its floor."""
 
 import argparse
-import ctypes
 import functools
+import itertools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 import psutil
 
+import floors
 import jaxcoll
 import job
 import peers
@@ -17,66 +19,136 @@ from jaxcoll._src.cli.bench import timing
 from jaxcoll._src.cli.bench.cases import CASES
 from jaxcoll._src.cli.bench.command import parse_sizes
 
-COPIES_IN_MEMORY = 8  # Of a message, on each rank: inputs, results, and the peers' scratch space.
+COPIES_IN_MEMORY = 16  # Of a message, on each rank: inputs, results, and the peers' scratch space.
+ANY_STYLE = "any"  # Of what runs outside JAX.
+
+# A rank's result, from everyone's inputs.
+EXPECTED: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+    "allreduce": lambda x, rank: x.sum(0, np.int8),
+    "allgather": lambda x, rank: x.ravel(),
+    "reduce_scatter": lambda x, rank: x.reshape(len(x), len(x), -1)[:, rank].sum(0, np.int8),
+    "alltoall": lambda x, rank: x.reshape(len(x), len(x), -1)[:, rank].ravel(),
+    "broadcast": lambda x, rank: x[0],
+    "ppermute": lambda x, rank: x[rank - 1],
+}
 
 
-def measure(name: str, size: int, options: argparse.Namespace) -> None:
-    case, mesh = CASES[name], jaxcoll.mesh()
-    twin = name.removesuffix("_ragged")  # Every row is in use.
+class Contest:
+    """One collective at one size. It checks each contender's result as it is added."""
+
+    def __init__(self, name: str, count: int, styles: list[str]) -> None:
+        length = count // jaxcoll.size() if CASES[name].gathers else count
+        inputs = draw_inputs(count)[:, :length]
+        self.twin = name.removesuffix("_ragged")  # Every row is in use.
+        self.source = inputs[jaxcoll.rank()].astype(np.float32)
+        self.expected = EXPECTED[self.twin](inputs, jaxcoll.rank())
+        self.styles = styles
+        self.runners: dict[tuple[str, str], timing.Runner] = {}
+
+    def add_jitted(self, who: str, call: Callable[[Any], Any], on_mesh: bool) -> None:
+        mesh = jaxcoll.mesh() if on_mesh else None
+
+        def place() -> jax.Array:
+            return jaxcoll.shard_batch(self.source, mesh) if mesh else jax.device_put(self.source)
+
+        program = timing.on_mesh(mesh, call) if mesh else jax.jit(call)
+        self.check(who, program(x := place()).addressable_data(0))
+        if "loop" in self.styles:
+            self.runners["loop", who] = timing.looped(mesh, call, place(), donate=True)
+        if "dispatch" in self.styles:
+            self.runners["dispatch", who] = timing.dispatched(program, x)
+        if "donated" in self.styles and who.startswith("jaxcoll") and self.keeps_shape():
+            donating = jax.jit(program, donate_argnums=0)
+            self.check(who, donating(place()).addressable_data(0))
+            self.runners["donated", who] = timing.donated(donating, place())
+
+    def add_on_buffers(self, chosen: list[str]) -> None:
+        source = self.source.copy()
+        for who, prepare in peers.on_buffers(self.twin, chosen).items():
+            result = np.full(self.expected.shape, np.nan, np.float32)
+            call = prepare(source, result)
+            call()
+            self.check(who, result)
+            runner = peers.repeat(call)
+            self.runners[ANY_STYLE, who] = runner if who == "torch" else peers.on_own_core(runner)
+
+    def add_floor(self, name: str, size: int) -> None:
+        x = functools.partial(jax.numpy.zeros, 1)
+        self.runners["loop", "empty call"] = timing.looped(None, floors.empty_call, x())
+        self.runners["dispatch", "empty call"] = timing.dispatched(jax.jit(floors.empty_call), x())
+        self.runners |= {(ANY_STYLE, part): run for part, run in floors.runners(name, size).items()}
+
+    def keeps_shape(self) -> bool:
+        return bool(self.source.shape == self.expected.shape)
+
+    def check(self, who: str, result: Any) -> None:
+        job.check(who, np.array_equal(result, self.expected))
+
+
+@functools.lru_cache(maxsize=1)
+def draw_inputs(count: int) -> np.ndarray:
+    """Everyone's. They are small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(0).integers(-2, 3, (jaxcoll.size(), count), np.int8)
+
+
+def measure(name: str, size: int, options: argparse.Namespace, progress: str) -> None:
+    case, ranks = CASES[name], jaxcoll.size()
     count = max(size // 4, 1)
-    if twin in ("allgather", "reduce_scatter", "alltoall"):
-        count = max(count // mesh.size, 1) * mesh.size
-    x = timing.make_input(mesh, count // mesh.size if case.gathers else count, np.float32)
-    own = x.addressable_data(0)
-    expected = np.asarray(timing.on_mesh(mesh, case.reference)(x).addressable_data(0))
-    runners: dict[tuple[str, str], timing.Runner] = {}
+    if name not in ("allreduce", "broadcast", "ppermute"):
+        count = max(count // ranks, 1) * ranks
+    contest = Contest(name, count, options.styles)
+    contest.add_jitted("jaxcoll", case.ours, on_mesh=True)
+    if options.process_mode:
+        in_process_mode = functools.partial(case.ours, axis=None)
+        contest.add_jitted("jaxcoll, process mode", in_process_mode, on_mesh=False)
+    for back_end in {"Gloo", "XLA's MPI"} & set(options.peers):
+        if back_end != "Gloo" or name in options.gloo_only_for:
+            contest.add_jitted(back_end, case.reference, on_mesh=True)
+    if "mpi4jax" in options.peers and contest.twin in peers.mpi4jax():
+        contest.add_jitted("mpi4jax", peers.mpi4jax()[contest.twin], on_mesh=False)
+    contest.add_on_buffers(options.peers)
+    if options.floor and ranks == 2:
+        contest.add_floor(name, 4 * count)
 
-    def add(who: str, call: Callable[[Any], Any], on_mesh: bool) -> None:
-        program, value = (timing.on_mesh(mesh, call), x) if on_mesh else (jax.jit(call), own)
-        job.check(who, np.array_equal(program(value).addressable_data(0), expected))
-        runners["loop", who] = timing.looped(mesh if on_mesh else None, call, value)
-        runners["dispatch", who] = timing.dispatched(program, value)
-
-    add("jaxcoll", case.ours, on_mesh=True)
-    add("jaxcoll, process mode", functools.partial(case.ours, axis=None), on_mesh=False)
-    add("jax.lax", case.reference, on_mesh=True)
-    if "mpi4jax" in options.peers and twin in peers.mpi4jax():
-        add("mpi4jax", peers.mpi4jax()[twin], on_mesh=False)
-
-    source, result = np.array(own), np.zeros_like(expected)
-    for who, prepare in peers.on_buffers(twin, options.peers).items():
-        result.fill(np.nan)
-        call = prepare(source, result)
-        call()
-        job.check(who, np.array_equal(result, expected))
-        runners["python", who] = peers.repeat(call)
-    large, other = max(source, result, key=len), np.ones(count, np.float32)
-    copy = functools.partial(ctypes.memmove, other.ctypes.data, large.ctypes.data, 4 * count)
-    runners["python", "memcpy"] = peers.repeat(copy)
-
-    seconds = dict(
-        zip(runners, timing.time_interleaved([*runners.values()], options.trials), strict=True)
-    )
-    for style in ("loop", "dispatch"):
-        micros = {
-            who: 1e6 * each for (its, who), each in seconds.items() if its in (style, "python")
+    runners = contest.runners
+    times = timing.time_trials([*runners.values()], options.trials, options.trial_seconds)
+    for style in options.styles:
+        # The peers gain nothing from a donated input.
+        theirs = (ANY_STYLE, "dispatch" if style == "donated" else style)
+        trials = {
+            who: [1e6 * seconds for seconds in each]
+            for (its, who), each in zip(runners, times, strict=True)
+            if (its == style if who.startswith("jaxcoll") else its in theirs)
         }
-        job.report(options, collective=name, style=style, bytes=4 * count, microseconds=micros)
+        if "jaxcoll" in trials:
+            medians = {who: statistics.median(each) for who, each in trials.items()}
+            row = {"collective": name, "style": style, "bytes": 4 * count, "microseconds": medians}
+            job.report(options, progress, {"trials": trials, "run": options.run}, **row)
 
 
 def main() -> None:
     parser = job.make_parser(__doc__)
-    parser.add_argument("--collective", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--sizes", type=parse_sizes, required=True)
+    add = parser.add_argument
+    add("--collective", nargs="+", choices=CASES, default=list(CASES))
+    add("--sizes", type=parse_sizes, required=True)
+    add("--styles", nargs="+", choices=job.STYLES, default=list(job.STYLES))
+    add("--trial-seconds", type=float, default=timing.TRIAL_SECONDS)
+    add("--gloo-only-for", nargs="+", choices=CASES, default=list(CASES))
+    add("--process-mode", action="store_true", help="time that too")
+    add("--floor", action="store_true", help="time that too, with two ranks")
+    add("--run", type=int, default=1, help="its number in the results")
     options = parser.parse_args()
+    if "donated" in options.styles and "dispatch" not in options.styles:
+        options.styles.append("dispatch")
     jaxcoll.init(intercept=False, compression="none")  # jax.lax stays XLA's own.
     memory = jaxcoll.broadcast_object(psutil.virtual_memory().available)
-    for name in options.collective:
-        for size in options.sizes:
-            if size * COPIES_IN_MEMORY * jaxcoll.local_size() > memory:
-                job.report(options, collective=name, bytes=size, skipped="too little memory")
-            else:
-                measure(name, size, options)
+    cells = list(itertools.product(options.sizes, options.collective))
+    for number, (size, name) in enumerate(cells, 1):
+        progress = f"[{number}/{len(cells)}]"
+        if size * COPIES_IN_MEMORY * jaxcoll.local_size() > memory:
+            job.report(options, progress, collective=name, bytes=size, skipped="too little memory")
+        else:
+            measure(name, size, options, progress)
 
 
 if __name__ == "__main__":

@@ -6,25 +6,38 @@ from typing import Any
 
 import jaxcoll
 
-OTHER_PEERS = ("mpi4jax", "torch", "Open MPI")
+PEERS = ("Open MPI", "MPICH", "mpi4jax", "XLA's MPI", "Gloo", "torch")
+STYLES = {
+    "loop": "in a jitted loop",
+    "dispatch": "one call in each dispatch",
+    "donated": "one call in each dispatch, with a donated input",
+}
 
 
 def make_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
-    parser.add_argument("--peers", nargs="*", choices=OTHER_PEERS, default=[], help="beside lax")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[])
     parser.add_argument("--trials", type=int, default=5, help="of which the median counts")
     parser.add_argument("--rows", help="a file to which each result is added, as a line of JSON")
     return parser
 
 
-def report(options: argparse.Namespace, **row: Any) -> None:
+def report(
+    options: argparse.Namespace,
+    progress: str = "",
+    details: dict[str, Any] | None = None,
+    /,
+    **row: Any,
+) -> None:
+    """Prints the row after `progress`, and saves it with the `details`."""
     if jaxcoll.rank() != 0:
         return
     row = {"ranks": jaxcoll.size(), **row}
-    print("  ".join(f"{name}={_short(value)}" for name, value in row.items()), flush=True)
+    fields = (f"{name}={_short(value)}" for name, value in row.items())
+    print("  ".join([progress, *fields]).lstrip(), flush=True)
     if options.rows:
         with open(options.rows, "a") as file:
-            print(json.dumps(row), file=file)
+            print(json.dumps(row | (details or {})), file=file)
 
 
 def _short(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The collectives of mpi4jax, torch.distributed and Open MPI."""
+"""The collectives of mpi4jax, torch.distributed, Open MPI and MPICH."""
 
 import functools
 import os
@@ -33,11 +33,12 @@ def _out_of_place(call: Callable[[Any, Any], Any], wrap: Callable[[np.ndarray], 
 def _typed(array: np.ndarray) -> Any:
     from mpi4py import MPI
 
-    return [array, MPI.FLOAT]
+    return [MPI.buffer(array), MPI.FLOAT]  # NumPy would describe its buffer anew for each call.
 
 
 @functools.cache
-def open_mpi() -> dict[str, Prepare]:
+def mpi() -> dict[str, Prepare]:
+    """That of the job's launcher."""
     from mpi4py import MPI
 
     world, (before, after) = MPI.COMM_WORLD, _neighbours()
@@ -53,11 +54,17 @@ def open_mpi() -> dict[str, Prepare]:
     return prepared | {"broadcast": _in_place(world.Bcast, _typed)}
 
 
-def open_mpi_in_place() -> dict[str, Prepare]:
+def mpi_in_place() -> dict[str, Prepare]:
+    """Those whose result can take the place of the input."""
     from mpi4py import MPI
 
-    call = functools.partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE)
-    return {"allreduce": _in_place(call, _typed)}
+    world, (before, after) = MPI.COMM_WORLD, _neighbours()
+    calls = {
+        "allreduce": functools.partial(world.Allreduce, MPI.IN_PLACE),
+        "alltoall": functools.partial(world.Alltoall, MPI.IN_PLACE),
+        "ppermute": lambda x: world.Sendrecv_replace(x, after, 0, before),
+    }
+    return {name: _in_place(call, _typed) for name, call in calls.items()}
 
 
 @functools.cache
@@ -107,7 +114,9 @@ def mpi4jax() -> dict[str, Callable[[Any], Any]]:
 
 def on_buffers(collective: str, chosen: Sequence[str]) -> dict[str, Prepare]:
     """Those of the `chosen` peers that work outside JAX, in each way that they offer."""
-    ways = {"torch": torch, "Open MPI": open_mpi, "Open MPI, in place": open_mpi_in_place}
+    ways = {"torch": torch}
+    for name in ("Open MPI", "MPICH"):
+        ways |= {name: mpi, f"{name}, in place": mpi_in_place}
     return {
         who: library()[collective]
         for who, library in ways.items()
@@ -119,5 +128,19 @@ def repeat(call: Callable[[], Any]) -> Callable[[int], None]:
     def run(calls: int) -> None:
         for _ in range(calls):
             call()
+
+    return run
+
+
+def on_own_core(runner: Callable[[int], None]) -> Callable[[int], None]:
+    """Binds the thread while it runs, as MPI's launchers would, if each rank can have a core."""
+    cores = sorted(os.sched_getaffinity(0))
+    if jaxcoll.size() > len(cores):
+        return runner
+
+    def run(calls: int) -> None:
+        os.sched_setaffinity(0, [cores[jaxcoll.rank()]])
+        runner(calls)
+        os.sched_setaffinity(0, cores)
 
     return run
