@@ -189,6 +189,56 @@ TEST(Kernels, CopyAtAnyAlignment) {
   }
 }
 
+Buffer RandomBuffer(std::mt19937& random, u64 bytes, u64 offset) {
+  Buffer buffer(bytes, offset);
+  Randomize(random, buffer.data(), bytes);
+  return buffer;
+}
+
+TEST(Kernels, SwapAMessageForItsReply) {
+  std::mt19937 random(3);
+  for (const Kernels* kernels : SupportedKernels()) {
+    for (const u64 bytes : {1, 64, 4099}) {
+      for (int way = 0; way < 8; ++way) {
+        const u64 offset = way & 1 ? 16 : 0;
+        const bool stream = way & 2, copies_also = way & 4;
+        Buffer message = RandomBuffer(random, bytes, 0), output(bytes, offset), also(bytes, offset);
+        Buffer reply = RandomBuffer(random, bytes, 3), other = RandomBuffer(random, bytes, 0);
+        const std::vector received(message.data(), message.data() + bytes);
+        kernels->swap({message.data(), output.data(), reply.data(), bytes, stream,
+                       copies_also ? also.data() : nullptr, other.data()});
+        const auto holds = [&](Buffer& buffer, const std::byte* expected) {
+          return std::memcmp(buffer.data(), expected, bytes) == 0 && buffer.KeptItsMargins();
+        };
+        ASSERT_TRUE(holds(output, received.data()) && holds(message, reply.data()) &&
+                    (!copies_also || holds(also, other.data())))
+            << kernels->instruction_set << ", " << bytes << " bytes, way " << way;
+      }
+    }
+  }
+}
+
+TEST(Kernels, RefillASourceOnlyOnceItIsRead) {
+  std::mt19937 random(4);
+  for (const Kernels* kernels : SupportedKernels()) {
+    for (const DType dtype : {kU8, kBF16, kI64}) {
+      const u64 bytes = 601 * SizeOf(dtype);
+      Buffer own = RandomBuffer(random, bytes, 0), message = RandomBuffer(random, bytes, 0);
+      Buffer reply = RandomBuffer(random, bytes, 0), expected(bytes, 0);
+      const std::byte* sources[] = {own.data(), message.data()};
+      Reduction reduction = {dtype, Op::kSum, sources, 2, 2, bytes, expected.data()};
+      kernels->reduce(reduction);
+      reduction.output = own.data();
+      reduction.refill = message.data();
+      reduction.refill_from = reply.data();
+      kernels->reduce(reduction);
+      ASSERT_TRUE(std::memcmp(own.data(), expected.data(), bytes) == 0 &&
+                  std::memcmp(message.data(), reply.data(), bytes) == 0 && message.KeptItsMargins())
+          << kernels->instruction_set << ", dtype " << static_cast<int>(dtype);
+    }
+  }
+}
+
 TEST(Kernels, ConvertAsTheScalarFunctionsDo) {
   constexpr u64 kCount = 0xffff;
   std::mt19937 random(3);

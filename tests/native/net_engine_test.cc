@@ -39,6 +39,15 @@ TEST(NetEngine, CallsOfManyChunksAreRight) {
   });
 }
 
+TEST(NetEngine, RunsAProgramThatWasCompiledForOneHost) {
+  Cluster cluster({{0, 2}, {0, 1}});
+  OnEach(cluster.devices(), [&](Group group) {
+    for (const Kind kind : {Kind::kAllreduce, Kind::kAlltoall, Kind::kBroadcast, Kind::kPermute}) {
+      cluster.Check(group, {kind, {{DType::kC128, 20'001}}, Op::kSum, 0, /*in_place=*/true});
+    }
+  });
+}
+
 TEST(NetEngine, EveryFamilyOfAlgorithmsIsRight) {
   using enum AlgorithmFamily;
   for (const AlgorithmFamily family : {kRing, kTree, kRecursiveDoubling}) {

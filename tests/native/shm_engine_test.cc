@@ -62,6 +62,23 @@ TEST(Shm, RunsEveryKindBetweenProcesses) {
   for (const AlgorithmFamily family : kFamilies) CheckEveryKind({3, 2, family}, 20'000);
 }
 
+// The kinds that IsInPlace names. In a ppermute of four, one member gets zeros.
+TEST(Shm, WritesResultsOverTheirInputs) {
+  std::vector<HostSpec> hosts = {{2, 1}, {1, 2}, {4, 1}};
+  for (const AlgorithmFamily family : kFamilies) hosts.push_back({1, 3, family});
+  for (const HostSpec& host : hosts) {
+    RunOnHost(host, [](Process& process) {
+      process.OnEachDevice([&](int self) {
+        for (const Kind kind : {kAllreduce, kAlltoall, kBroadcast, kPermute}) {
+          const bool in_place = process.rank() != 1;  // Processes need not agree on it.
+          const std::vector<LeafSpec> leaves = {{kU8, 3}, {kC128, 10'001}, {kBF16, 301}};
+          process.Check({process.all_devices(), self}, {kind, leaves, Op::kSum, 0, in_place});
+        }
+      });
+    });
+  }
+}
+
 TEST(Alone, RunsEveryKind) {
   for (const CallSpec& spec : EveryKind(700'000)) {
     const Exercise exercise(spec, 0, 1);

@@ -24,7 +24,7 @@ from jaxcoll._src.compat.lowering import hlo
 from jaxcoll._src.core.user_call import digest_of
 from jaxcoll._src.lowering import device_groups
 
-_CONFIG = "mhlo.backend_config"
+CONFIG = "mhlo.backend_config"
 # The operations that call a function, and the attribute that names it.
 _CALLERS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 
@@ -32,20 +32,20 @@ _CALLERS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 def link(module: ir.Module, devices: Sequence[Any]) -> ir.Module:
     """Returns a completed copy, or `module` itself if it has no mesh-mode call."""
     with module.context, ir.Location.unknown():
-        if not any(map(_is_in_mesh_mode, _operations(module, hlo.CustomCallOp))):
+        if not any(map(is_in_mesh_mode, operations(module, hlo.CustomCallOp))):
             return module
         linked = ir.Module.parse(mlir.module_to_bytecode(module))
         located = device_groups.locate(devices)
         sites, rows = itertools.count(1), _sharded_rows(linked)
         for call in _unshare_calls(linked):
-            config = _as_dict(call.attributes[_CONFIG])
+            config = _as_dict(call.attributes[CONFIG])
             config |= attributes.of_devices(
                 config["group_key"].value, _as_dict(config["group"]), located
             )
             config["digest"] = np.int64(digest_of(config["digest"].value, rows))
             if config["site"].value == attributes.UNNUMBERED:
                 config["site"] = mlir.i32_attr(next(sites))
-            call.attributes[_CONFIG] = mlir.ir_attribute(config)
+            call.attributes[CONFIG] = mlir.ir_attribute(config)
         return linked
 
 
@@ -73,8 +73,8 @@ def _unshare_calls(module: ir.Module) -> list[Any]:
         """A function's own calls, and its calls of functions that lead to one."""
         return [
             op
-            for op in _operations(symbols[name])
-            if _is_in_mesh_mode(op) or (op.name in _CALLERS and steps_of(_callee(op)))
+            for op in operations(symbols[name])
+            if is_in_mesh_mode(op) or (op.name in _CALLERS and steps_of(_callee(op)))
         ]
 
     def visit(name: str) -> Iterator[Any]:
@@ -97,15 +97,15 @@ def _callee(op: Any) -> str:
     return str(op.attributes[_CALLERS[op.name]].value)
 
 
-def _is_in_mesh_mode(op: Any) -> bool:
-    if op.name != "stablehlo.custom_call" or _CONFIG not in op.attributes:
+def is_in_mesh_mode(op: Any) -> bool:
+    if op.name != "stablehlo.custom_call" or CONFIG not in op.attributes:
         return False
-    config = op.attributes[_CONFIG]
+    config = op.attributes[CONFIG]
     is_ours = op.attributes["call_target_name"].value.startswith("jaxcoll_") and "group" in config
     return is_ours and config["group"]["job_size"].value == 0
 
 
-def _operations(parent: Any, kind: Any = None) -> list[Any]:
+def operations(parent: Any, kind: Any = None) -> list[Any]:
     found = []
 
     def collect(op: Any) -> Any:

@@ -13,11 +13,12 @@ from jax.interpreters import ad, batching
 from jaxcoll._src.base.errors import UsageError
 from jaxcoll._src.compat import compilation, effects, loops, tracing
 from jaxcoll._src.core.call_spec import CallSpec, Collective, Leaves
-from jaxcoll._src.lowering import dispatch, linking
+from jaxcoll._src.lowering import dispatch, in_place, linking
 from jaxcoll._src.primitives import eager
 
 Apply = Callable[[Leaves, CallSpec], Leaves]
 
+compilation.before_compiling(in_place.alias_dead_operands)  # This one runs second.
 compilation.before_compiling(linking.link)
 loops.mend_batched_while()
 

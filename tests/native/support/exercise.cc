@@ -160,6 +160,7 @@ Exercise::Exercise(CallSpec spec, int self, int members)
     for (i64 i = 0; i < input_rows * count; ++i) {
       Store(dtype, Input(spec_, self, leaf, i), input + i * size);
     }
+    if (spec_.in_place && leaf != 2) input = (outputs_.back() = inputs_.back()).data();
     builder_.Add({dtype, std::span(shape).last(input_rows > 1 && !traits.only_root_in ? 2 : 1),
                   input, output, traits.ragged ? input_rows * row : row, 0});
   }

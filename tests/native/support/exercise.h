@@ -19,6 +19,7 @@ struct CallSpec {
   std::vector<LeafSpec> leaves;
   Op op = Op::kSum;
   u64 seed = 0;  // Also decides the root, the permutation, a scan's direction and the lengths.
+  bool in_place = false;  // Of every leaf but the third. The call can then run only once.
 };
 
 inline constexpr Op kOps[] = {Op::kSum,  Op::kMean, Op::kMin, Op::kMax,

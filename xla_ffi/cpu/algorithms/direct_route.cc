@@ -9,17 +9,18 @@ namespace jaxcoll {
 // would never find out.
 Status DirectRoute(Steps& steps, const Call& call) {
   const int self = steps.rank(), source = call.sources[self];
-  Transport& transport = steps.transport();
-  for (const Leaf& leaf : call.leaves) {
-    if (source == kNoSource && steps.includes_self() && leaf.bytes > 0)
-      std::memset(leaf.output, 0, leaf.bytes);
-  }
+  const u64 capacity = steps.transport().capacity();
+  const bool is_on_one_host = steps.transport().SendsBack();
   return Pipeline(
-      Chunks(call.bytes, transport.capacity()),
+      is_on_one_host ? Chunks::InQuarters(call.bytes, capacity) : Chunks(call.bytes, capacity),
       [&](Range chunk) {
         JAXCOLL_TRY(
             steps.SendInput(call, chunk, [&](int peer) { return call.sources[peer] == self; }));
-        if (source == self && steps.includes_self()) steps.CopyInputToOutput(call, 0, 0, chunk);
+        if (!steps.includes_self()) return Status();
+        if (source == self) steps.CopyInputToOutput(call, 0, 0, chunk);
+        if (source != kNoSource) return Status();
+        ForEachPiece(call, chunk,
+                     [](const Piece& piece) { std::memset(OutputOf(piece, 0), 0, piece.bytes); });
         return Status();
       },
       [&](Range chunk) {

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "cpu/algorithms/in_place.h"
 #include "cpu/kernels/outputs.h"
 
 namespace jaxcoll {
@@ -14,7 +15,8 @@ constexpr u64 kSharedTile = 16 << 10;
 
 bool PeerAccess::Suits(const Call& call) {
   // The kinds after these are ragged, or are only made between processes.
-  return call.bytes >= 16 << 10 && call.wire_bytes == 0 && call.kind <= Kind::kPermute;
+  return call.bytes >= 16 << 10 && call.wire_bytes == 0 && call.kind <= Kind::kPermute &&
+         !HasLeafInPlace(call);
 }
 
 u64 PeerAccess::Run() {

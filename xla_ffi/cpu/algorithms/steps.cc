@@ -2,20 +2,10 @@
 
 #include <numeric>
 
+#include "cpu/algorithms/in_place.h"
 #include "cpu/kernels/outputs.h"
 
 namespace jaxcoll {
-namespace {
-
-const std::byte* Input(const Piece& piece, int block) {
-  return piece.leaf.input + block * piece.leaf.bytes + piece.in_leaf;
-}
-
-std::byte* Output(const Piece& piece, int block) {
-  return piece.leaf.output + block * piece.leaf.bytes + piece.in_leaf;
-}
-
-}  // namespace
 
 Steps::Steps(Transport& transport, const Kernels& kernels, AlgorithmFamily family)
     : transport_(transport),
@@ -39,7 +29,7 @@ void Steps::Restrict(std::span<const int> members) {
 void Steps::CopyInput(const Call& call, int block, Range range, std::byte* buffer,
                       bool stream) const {
   ForEachPiece(call, range, [&](const Piece& piece) {
-    kernels_.copy(buffer + piece.in_range, Input(piece, block), piece.bytes, stream);
+    kernels_.copy(buffer + piece.in_range, InputOf(piece, block), piece.bytes, stream);
   });
 }
 
@@ -51,7 +41,7 @@ const std::byte* Steps::Message(const Call& call, int block, Range range, std::b
   const std::byte* in_place = nullptr;
   if (sends_inputs_) {
     ForEachPiece(call, range, [&](const Piece& piece) {
-      if (piece.bytes == range.bytes()) in_place = Input(piece, block);
+      if (piece.bytes == range.bytes()) in_place = InputOf(piece, block);
     });
   }
   if (in_place != nullptr) return in_place;
@@ -62,14 +52,16 @@ const std::byte* Steps::Message(const Call& call, int block, Range range, std::b
 void Steps::Unpack(const Call& call, int block, Range range, const std::byte* buffer) const {
   const bool stream = OutgrowsCache(call, size());
   ForEachPiece(call, range, [&](const Piece& piece) {
-    kernels_.copy(Output(piece, block), buffer + piece.in_range, piece.bytes, stream);
+    kernels_.copy(OutputOf(piece, block), buffer + piece.in_range, piece.bytes,
+                  stream && !IsInPlace(piece.leaf));
   });
 }
 
 void Steps::CopyInputToOutput(const Call& call, int from_block, int to_block, Range range) const {
   const bool stream = OutgrowsCache(call, size());
   ForEachPiece(call, range, [&](const Piece& piece) {
-    kernels_.copy(Output(piece, to_block), Input(piece, from_block), piece.bytes, stream);
+    if (IsInPlace(piece.leaf) && from_block == to_block) return;
+    kernels_.copy(OutputOf(piece, to_block), InputOf(piece, from_block), piece.bytes, stream);
   });
 }
 
@@ -91,16 +83,13 @@ Status Steps::SendBack(const Call& call, int peer, int block, Range chunk) {
 
 Status Steps::ShareInput(const Call& call, Range chunk) {
   if (size() == 1) return {};
-  if (size() == 2 && GoesBack(chunk, transport_.capacity())) {
-    return SendBack(call, 1 - rank(), 0, chunk);
-  }
   std::byte* buffer;
   JAXCOLL_TRY(transport_.Stage(&buffer));
   return SendToPeers(Message(call, 0, chunk, buffer), chunk.bytes());
 }
 
 Status Steps::ScatterBlocks(const Call& call, Range chunk) {
-  if (GoesBack(chunk, slice_capacity())) {
+  if (sends_back_ && chunk.begin >= 2 * slice_capacity()) {
     return ForEachPeer([&](int peer) { return SendBack(call, peer, peer, chunk); });
   }
   return ScatterInput(call, [&](int peer) { return std::pair(peer, chunk); });
@@ -118,7 +107,7 @@ Status Steps::Combine(const Call& call, int block, Range range, Run run, bool ke
   const bool stream = OutgrowsCache(call, size());
   ForEachPiece(call, range, [&](const Piece& piece) {
     for (int i = 0, member = run.first; i < count; ++i, member += step) {
-      sources_[i] = member == self ? Input(piece, block) : received_[member] + piece.in_range;
+      sources_[i] = member == self ? InputOf(piece, block) : received_[member] + piece.in_range;
     }
     const bool stream_copy = copy != nullptr && stores_.Streams(range.bytes());
     kernels_.reduce({.dtype = piece.leaf.dtype,
@@ -126,9 +115,9 @@ Status Steps::Combine(const Call& call, int block, Range range, Run run, bool ke
                      .sources = sources_.data(),
                      .count = count,
                      .bytes = piece.bytes,
-                     .output = keep ? Output(piece, 0) : copy + piece.in_range,
+                     .output = keep ? OutputOf(piece, 0) : copy + piece.in_range,
                      .copy = keep && copy != nullptr ? copy + piece.in_range : nullptr,
-                     .stream_output = keep ? stream : stream_copy,
+                     .stream_output = keep ? stream && !IsInPlace(piece.leaf) : stream_copy,
                      .stream_copy = keep && stream_copy});
   });
 

@@ -16,6 +16,14 @@ namespace jaxcoll {
 // For `jaxcoll bench --tune`. Every rank sets it between the same two calls.
 inline std::atomic<std::optional<AlgorithmFamily>> family_on_trial;
 
+inline const std::byte* InputOf(const Piece& piece, int block) {
+  return piece.leaf.input + block * piece.leaf.bytes + piece.in_leaf;
+}
+
+inline std::byte* OutputOf(const Piece& piece, int block) {
+  return piece.leaf.output + block * piece.leaf.bytes + piece.in_leaf;
+}
+
 // Made once for each communicator, so that a call allocates nothing.
 class Steps {
  public:
@@ -116,6 +124,9 @@ class Steps {
   // Writes the peer's next message to a block of the output.
   Status ReceiveOutput(const Call& call, int peer, int block, Range range);
 
+  // Sends a chunk of a block of the input in the peer's last message. See Transport::SendsBack.
+  Status SendBack(const Call& call, int peer, int block, Range chunk);
+
   void Pack(const Call& call, int block, Range range, std::byte* buffer);
   void Unpack(const Call& call, int block, Range range, const std::byte* buffer) const;
   void CopyInputToOutput(const Call& call, int from_block, int to_block, Range range) const;
@@ -125,11 +136,6 @@ class Steps {
 
   // This range of the input in one piece: where it lies if that will do, or else in `buffer`.
   const std::byte* Message(const Call& call, int block, Range range, std::byte* buffer);
-
-  bool GoesBack(Range chunk, u64 chunk_bytes) const {
-    return sends_back_ && chunk.begin >= 2 * chunk_bytes;
-  }
-  Status SendBack(const Call& call, int peer, int block, Range chunk);
 
   Transport& transport_;
   const bool sends_inputs_ = transport_.SendsInputs();
@@ -147,6 +153,13 @@ class Steps {
 class Chunks {
  public:
   Chunks(u64 bytes, u64 chunk_bytes) : bytes_(bytes), chunk_bytes_(chunk_bytes) {}
+
+  // Where a message costs as little as in shared memory, even a short bucket is worth cutting, so
+  // that the receiver copies one chunk while the sender copies the next.
+  static Chunks InQuarters(u64 bytes, u64 max_chunk_bytes) {
+    constexpr u64 kStep = 8 << 10;
+    return {bytes, std::min(std::max(RoundUp(bytes / 4, kStep), kStep), max_chunk_bytes)};
+  }
 
   u64 count() const { return bytes_ <= chunk_bytes_ ? 1 : (bytes_ - 1) / chunk_bytes_ + 1; }
   Range operator[](u64 index) const {

@@ -25,12 +25,27 @@ struct Reduction {
   // For kF16 and kBF16: which sources, and whether the output, are float32, and so twice `bytes`.
   const bool* wide_sources = nullptr;
   bool wide_output = false;
+  // If set, a source that is overwritten from `refill_from` as soon as it has been read.
+  std::byte* refill = nullptr;
+  const std::byte* refill_from = nullptr;
+};
+
+// Copies a message to the output and the reply over the message, in one pass.
+struct Swap {
+  std::byte* message;
+  std::byte* output;
+  const std::byte* reply;
+  u64 bytes;
+  bool stream;                   // Whether `output` and `also_to` get non-temporal stores.
+  std::byte* also_to = nullptr;  // If set, the same pass copies `also_from` there.
+  const std::byte* also_from = nullptr;
 };
 
 struct Kernels {
   const char* instruction_set;
   void (*reduce)(const Reduction&);
   void (*copy)(std::byte* to, const std::byte* from, u64 bytes, bool stream);
+  void (*swap)(const Swap&);
   // Between `count` values of kF16 or kBF16 and float32.
   void (*widen)(DType, const std::byte* from, u64 count, float* to);
   void (*narrow)(DType, const float* from, u64 count, std::byte* to);

@@ -69,11 +69,19 @@ JAXCOLL_INLINE void ReduceTile(const Reduction& reduction, u64 first) {
 template <typename Element, typename Combine>
 __attribute__((noinline)) void ReduceAll(const Reduction reduction) {
   constexpr u64 kTile = kTileBytes / sizeof(typename Element::Wide);
-  const u64 length = reduction.bytes / sizeof(typename Element::Stored);
+  constexpr u64 kSize = sizeof(typename Element::Stored);
+  const u64 length = reduction.bytes / kSize;
   u64 done = 0;
-  for (; done + kTile <= length; done += kTile)
+  for (; done + kTile <= length; done += kTile) {
     ReduceTile<Element, Combine, kTile>(reduction, done);
+    if (reduction.refill == nullptr) continue;
+    CopyVectors<kTile * kSize>(reduction.refill + done * kSize,
+                               reduction.refill_from + done * kSize);
+  }
+  const u64 rest = done * kSize;
   for (; done < length; ++done) ReduceTile<Element, Combine, 1>(reduction, done);
+  if (reduction.refill == nullptr) return;
+  __builtin_memcpy(reduction.refill + rest, reduction.refill_from + rest, reduction.bytes - rest);
 }
 
 struct Reducer {

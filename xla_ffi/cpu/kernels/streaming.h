@@ -2,6 +2,8 @@
 // line that it overwrites, which for a result larger than the cache is a third of all traffic.
 #pragma once
 
+#include <cstddef>
+
 #include "core/portable.h"
 
 #if defined(__x86_64__)
@@ -35,6 +37,22 @@ JAXCOLL_INLINE void StreamLine(void* to, const void* from) {
 #else
   __builtin_memcpy(to, from, kLine);  // Arm cores notice whole lines being written themselves.
 #endif
+}
+
+// A memcpy of a fixed length would move only 16 bytes at a time.
+template <u64 kBytes>
+JAXCOLL_INLINE void CopyVectors(std::byte* to, const std::byte* from) {
+#if defined(__AVX512F__)
+  constexpr u64 kWidth = 64;
+#elif defined(__AVX2__)
+  constexpr u64 kWidth = 32;
+#else
+  constexpr u64 kWidth = 16;
+#endif
+  typedef char Vector __attribute__((vector_size(kWidth), aligned(1), may_alias));
+  for (u64 i = 0; i < kBytes; i += kWidth) {
+    *reinterpret_cast<Vector*>(to + i) = *reinterpret_cast<const Vector*>(from + i);
+  }
 }
 
 JAXCOLL_INLINE void FinishStreaming() {

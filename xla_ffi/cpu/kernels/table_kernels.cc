@@ -5,6 +5,7 @@ namespace jaxcoll::JAXCOLL_ISA {
 
 void Reduce(const Reduction& reduction);
 void Copy(std::byte* to, const std::byte* from, u64 bytes, bool stream);
+void SwapMessage(const Swap& swap);
 void Widen(DType dtype, const std::byte* from, u64 count, float* to);
 void Narrow(DType dtype, const float* from, u64 count, std::byte* to);
 u64 PackSums(const float* from, u64 count, std::byte* to, u64 room);
@@ -16,6 +17,7 @@ const Kernels kKernels = {
     .instruction_set = JAXCOLL_ISA_NAME,
     .reduce = Reduce,
     .copy = Copy,
+    .swap = SwapMessage,
     .widen = Widen,
     .narrow = Narrow,
     .pack_sums = PackSums,

@@ -1,6 +1,7 @@
 #include "cpu/net/communicator.h"
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/in_place.h"
 #include "cpu/algorithms/partials.h"
 #include "cpu/kernels/outputs.h"
 #include "fault/lengths.h"
@@ -62,6 +63,8 @@ Status NetCommunicator::Run(const Call& call) {
     }
     RequestHugePages(call, layout_.members);
     const IeeeArithmetic arithmetic;
+    // Only a program that was compiled for one host, and then run on several, has such leaves.
+    if (HasLeafInPlace(call)) return Dispatch(SeparateInputs(call, layout_.members).call());
     return Dispatch(call);
   });
   within_host_.CountTraffic();

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/pair.h"
 #include "cpu/kernels/outputs.h"
 #include "fault/lengths.h"
 #include "fault/signature.h"
@@ -36,11 +37,14 @@ Status ShmCommunicator::Run(const Call& call) {
   RequestHugePages(call, steps_.size());
   const IeeeArithmetic arithmetic;
   Status status;
-  if (peer_access_ && steps_.family() == AlgorithmFamily::kAuto && PeerAccess::Suits(call)) {
+  const bool is_auto = steps_.family() == AlgorithmFamily::kAuto;
+  if (is_auto && peer_access_ && PeerAccess::Suits(call)) {
     status = RunWithPeerAccess(call);
     // XLA frees a failed call's buffers, which other devices may still be reading. That ends soon:
     // they only compute, and none begins after a fault.
     while (!status.ok() && peer_accesses_.load() > 0) std::this_thread::yield();
+  } else if (is_auto && transport_.size() == 2 && SuitsPair(call)) {
+    status = RunPair(steps_, call);
   } else {
     status = ChooseAlgorithm(call, transport_.size(), steps_.family())(steps_, call);
   }

@@ -1,0 +1,195 @@
+"""Lets a call write its result over its operand, where nothing else needs that memory.
+
+The root of a broadcast then copies nothing, an alltoall leaves its own block where it is, and every
+store goes to a line that is in the cache already. XLA keeps the program right whatever is aliased,
+but by a copy that costs more than all this gains. Only the whole program shows where it needs none:
+the operand has no other use, and is either a temporary or a buffer that the result must end up in.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+from jax.interpreters.mlir import ir
+
+from jaxcoll._src.backends import custom_call
+from jaxcoll._src.compat.lowering import hlo
+from jaxcoll._src.lowering.linking import CONFIG, is_in_mesh_mode, operations
+from jaxcoll._src.runtime import world as worlds
+
+_TARGETS = {custom_call.target(name) for name in ("allreduce", "alltoall", "broadcast", "ppermute")}
+_MIN_ELEMENTS = 4096  # A smaller leaf stays in the cache anyway.
+# XLA may give these the memory of their operand.
+_VIEWS = {
+    "stablehlo.broadcast_in_dim",
+    "stablehlo.optimization_barrier",
+    "stablehlo.reshape",
+    "stablehlo.transpose",
+    "sdy.sharding_constraint",
+}
+_GATE = "stablehlo.if"  # See backends/cpu/lowering.py. JAX's own conditionals are `case`.
+_SHARD_MAP = "sdy.manual_computation"
+
+
+class _Leaf(NamedTuple):
+    call: Any
+    position: int
+
+
+def alias_dead_operands(module: ir.Module, devices: Sequence[Any]) -> ir.Module:
+    """Returns an edited copy, or `module` itself if no call could gain."""
+    if not _stages_every_message(devices):
+        return module
+    with module.context, ir.Location.unknown():
+        if not _large_leaves(module):
+            return module
+        edited = ir.Module.parse(mlir.module_to_bytecode(module))
+        positions = collections.defaultdict(list)
+        for call, position in _Buffers(edited).free_to_alias():
+            positions[call].append(position)
+        for call, its_positions in positions.items():
+            _alias(call, its_positions)
+        return edited
+
+
+def _stages_every_message(devices: Sequence[Any]) -> bool:
+    """A socket, or another device of the process, reads the input while the result is written."""
+    world = worlds.peek()
+    if world is None or world.is_elastic or devices[0].platform != "cpu":
+        return False
+    job, processes = world.job_for_lowering, {device.process_index for device in devices}
+    return job is not None and not job.has_several_hosts and len(processes) == len(devices)
+
+
+def _large_leaves(module: ir.Module) -> list[_Leaf]:
+    return [
+        _Leaf(call, position)
+        for call in operations(module, hlo.CustomCallOp)
+        if call.attributes["call_target_name"].value in _TARGETS and not _never_runs(call)
+        if not (config := call.attributes[CONFIG])["alone"].value and not len(config["encodings"])
+        for position in range(config["leaves"].value)
+        if math.prod(call.operands[position].type.shape) >= _MIN_ELEMENTS
+    ]
+
+
+def _never_runs(op: Any) -> bool:
+    """Whether it is the call in a gate's other branch."""
+    is_gated = is_in_mesh_mode(op) and op.parent.name == _GATE
+    return is_gated and op.attributes[CONFIG]["site"].value == 0
+
+
+def _alias(call: Any, positions: Sequence[int]) -> None:
+    aliases = [
+        hlo.OutputOperandAlias.get([position] if len(call.results) > 1 else [], position, [])
+        for position in positions
+    ]
+    call.attributes["output_operand_aliases"] = ir.ArrayAttr.get(aliases)
+    # XLA would copy an operand that the other branch of a gate reads.
+    unread = collections.defaultdict(list)
+    for position in positions:
+        for use in call.operands[position].uses:
+            if _never_runs(use.owner.operation):
+                unread[use.owner.operation].append(use.operand_number)
+    for other, numbers in unread.items():
+        with ir.InsertionPoint(other):
+            scalar = mlir.ir_constant(np.int32(0))
+        layouts = list(other.attributes["operand_layouts"])
+        for number in numbers:
+            other.operands[number] = scalar
+            layouts[number] = ir.DenseIntElementsAttr.get(
+                np.zeros(0, np.int64), type=ir.IndexType.get()
+            )
+        other.attributes["operand_layouts"] = ir.ArrayAttr.get(layouts)
+
+
+class _Buffers:
+    """Follows values back to where their memory comes from."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._functions = ir.SymbolTable(module.operation)
+        self._leaves = {leaf.call.results[leaf.position]: leaf for leaf in _large_leaves(module)}
+        self._callers = collections.defaultdict(list)
+        for call in operations(module, func.CallOp):
+            self._callers[call.attributes["callee"].value].append(call)
+
+    def free_to_alias(self) -> list[_Leaf]:
+        verdicts: dict[_Leaf, bool] = {}
+        for value, starts in self._results_with_fixed_memory():
+            path = self._path(value, through_calls=True)
+            is_free = path[-1] in starts and all(map(_has_one_use, path))
+            for leaf in filter(None, map(self._leaves.get, path)):
+                verdicts[leaf] = verdicts.get(leaf, True) and is_free
+        return [
+            leaf
+            for leaf in self._leaves.values()
+            if (verdicts[leaf] if leaf in verdicts else self._takes_a_temporary(leaf))
+        ]
+
+    def _results_with_fixed_memory(self) -> Iterator[tuple[Any, Sequence[Any]]]:
+        """Those that must end up in an argument's buffer, each with the arguments that will do."""
+        for loop in operations(self._module, hlo.WhileOp):
+            carries = loop.regions[1].blocks[0].arguments
+            for result, carry in zip(_returned(loop, 1), carries, strict=True):
+                yield result, [carry]
+        main: Any = self._functions["main"]
+        named = main.arg_attrs if "arg_attrs" in main.attributes else []
+        donated = [
+            argument
+            for argument, its in zip(main.arguments, named, strict=False)
+            if "jax.buffer_donor" in its or "tf.aliasing_output" in its
+        ]
+        for result in _returned(main) if donated else ():
+            yield result, donated
+
+    def _takes_a_temporary(self, leaf: _Leaf) -> bool:
+        path = self._path(leaf.call.operands[leaf.position], through_calls=False)
+        maker = path[-1].owner
+        is_computed = not isinstance(maker, ir.Block) and maker.name != "stablehlo.constant"
+        return is_computed and all(map(_has_one_use, path))
+
+    def _path(self, value: Any, through_calls: bool) -> list[Any]:
+        """`value`, and then the earlier values that may be the same memory."""
+        path = []
+        while value is not None:
+            path.append(value)
+            if through_calls and (leaf := self._leaves.get(value)):
+                value = leaf.call.operands[leaf.position]
+            else:
+                value = self._source(value)
+        return path
+
+    def _source(self, value: Any) -> Any:
+        if isinstance(value.owner, ir.Block):
+            op, number = value.owner.owner.operation, ir.BlockArgument(value).arg_number
+            if op.name == "func.func":
+                callers = self._callers[op.attributes["sym_name"].value]
+                return callers[0].operands[number] if len(callers) == 1 else None
+            return op.operands[number] if op.name == _SHARD_MAP else None
+        op, number = value.owner.operation, ir.OpResult(value).result_number
+        if op.name == "func.call":
+            return _returned(self._functions[op.attributes["callee"].value])[number]
+        if op.name in (_GATE, _SHARD_MAP):
+            return _returned(op)[number]
+        return op.operands[number] if op.name in _VIEWS else None
+
+
+def _returned(op: Any, region: int = 0) -> Sequence[Any]:
+    body = op.regions[region].blocks[0].operations
+    return body[len(body) - 1].operands
+
+
+def _has_one_use(value: Any) -> bool:
+    """Not one in a loop or a branch, for which XLA may have to keep the value."""
+    users = (use.owner.operation for use in value.uses)
+    first_two = list(itertools.islice((op for op in users if not _never_runs(op)), 2))
+    if len(first_two) != 1:
+        return False
+    (user,) = first_two
+    home = value.owner if isinstance(value.owner, ir.Block) else value.owner.operation.block
+    return user.block == home or (user.parent.name == _GATE and user.parent.block == home)

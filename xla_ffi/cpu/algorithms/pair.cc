@@ -1,0 +1,131 @@
+#include "cpu/algorithms/pair.h"
+
+#include "cpu/algorithms/in_place.h"
+#include "cpu/kernels/outputs.h"
+
+namespace jaxcoll {
+namespace {
+
+// Longer chunks would push the input and the output out of the L2 cache.
+constexpr u64 kMaxPairChunk = 32 << 10;
+// Each member has this many chunks on their way.
+constexpr u64 kAhead = 2;
+
+// The piece that fills a range, unless several leaves share it.
+std::optional<Piece> OnlyPiece(const Call& call, Range range) {
+  std::optional<Piece> only;
+  ForEachPiece(call, range, [&](const Piece& piece) {
+    if (piece.bytes == range.bytes()) only.emplace(piece);
+  });
+  return only;
+}
+
+// Both members send and receive. From the third chunk on, one loop reads a message and writes the
+// reply over it. Each line then changes cores once, and loads from memory overlap with stores to
+// it.
+class Exchange {
+ public:
+  Exchange(Steps& steps, const Call& call)
+      : steps_(steps),
+        call_(call),
+        traits_(Traits(call.kind)),
+        self_(steps.rank()),
+        peer_(1 - self_) {}
+
+  Status Run() {
+    const Chunks chunks = Chunks::InQuarters(call_.bytes, kMaxPairChunk);
+    const u64 count = chunks.count();
+    for (u64 i = 0; i < std::min(count, kAhead); ++i) JAXCOLL_TRY(Send(chunks[i]));
+    for (u64 i = 0; i < std::min(count, kAhead); ++i) CopyOwnBlock(chunks[i]);
+    for (u64 i = 0; i < count; ++i) {
+      JAXCOLL_TRY(i + kAhead < count ? Reply(chunks[i], chunks[i + kAhead]) : Receive(chunks[i]));
+    }
+    return {};
+  }
+
+ private:
+  int InputBlock(int member) const { return traits_.block_per_member_in ? member : 0; }
+  int OutputBlock(int member) const { return traits_.block_per_member_out ? member : 0; }
+
+  Status Send(Range chunk) {
+    std::byte* buffer;
+    JAXCOLL_TRY(steps_.transport().Stage(&buffer));
+    steps_.Pack(call_, InputBlock(peer_), chunk, buffer);
+    steps_.transport().Send(peer_, buffer, chunk.bytes());
+    return {};
+  }
+
+  void CopyOwnBlock(Range chunk) const {
+    if (traits_.block_per_member_out) {
+      steps_.CopyInputToOutput(call_, InputBlock(self_), self_, chunk);
+    }
+  }
+
+  Status Receive(Range chunk) {
+    return traits_.reduces
+               ? steps_.ReduceFromPeers(call_, InputBlock(self_), chunk, /*share=*/false)
+               : steps_.ReceiveOutput(call_, peer_, OutputBlock(peer_), chunk);
+  }
+
+  // Receives one chunk, and sends the `next` in its place.
+  Status Reply(Range chunk, Range next) {
+    const std::optional<Piece> in = OnlyPiece(call_, chunk), out = OnlyPiece(call_, next);
+    if (!in || !out || in->bytes != out->bytes) {
+      JAXCOLL_TRY(Receive(chunk));
+      JAXCOLL_TRY(steps_.SendBack(call_, peer_, InputBlock(peer_), next));
+      CopyOwnBlock(next);
+      return {};
+    }
+    Transport& transport = steps_.transport();
+    const std::byte* message;
+    JAXCOLL_TRY(transport.Receive(peer_, chunk.bytes(), &message));
+    ReadAndRefill(const_cast<std::byte*>(message), *in, *out);
+    transport.Release(peer_);
+    transport.SendBack(peer_, message, next.bytes());
+    return {};
+  }
+
+  void ReadAndRefill(std::byte* message, const Piece& in, const Piece& out) const {
+    const bool stream = OutgrowsCache(call_, 2) && !IsInPlace(in.leaf);
+    const std::byte* reply = InputOf(out, InputBlock(peer_));
+    if (traits_.reduces) {
+      const std::byte* sources[2];
+      sources[self_] = InputOf(in, InputBlock(self_));
+      sources[peer_] = message;
+      return steps_.kernels().reduce({.dtype = in.leaf.dtype,
+                                      .op = call_.op,
+                                      .sources = sources,
+                                      .count = 2,
+                                      .bytes = in.bytes,
+                                      .output = OutputOf(in, 0),
+                                      .stream_output = stream,
+                                      .refill = message,
+                                      .refill_from = reply});
+    }
+    const bool copies_own = traits_.block_per_member_out && !IsInPlace(out.leaf);
+    steps_.kernels().swap({.message = message,
+                           .output = OutputOf(in, OutputBlock(peer_)),
+                           .reply = reply,
+                           .bytes = in.bytes,
+                           .stream = stream,
+                           .also_to = copies_own ? OutputOf(out, self_) : nullptr,
+                           .also_from = copies_own ? InputOf(out, InputBlock(self_)) : nullptr});
+  }
+
+  Steps& steps_;
+  const Call& call_;
+  const KindTraits& traits_;
+  const int self_, peer_;
+};
+
+}  // namespace
+
+bool SuitsPair(const Call& call) {
+  if (call.wire_bytes > 0) return false;
+  if (call.kind == Kind::kPermute) return call.sources[0] == 1 && call.sources[1] == 0;
+  return call.kind <= Kind::kAlltoall;
+}
+
+Status RunPair(Steps& steps, const Call& call) { return Exchange(steps, call).Run(); }
+
+}  // namespace jaxcoll
