@@ -258,7 +258,7 @@ def test_no_line_breaks_the_parser_or_the_coordinator():
     odd += [[0, 1, 1], [0, 1, 2], [[]], [7] * 5000, {"a": 1}, "x [kind=mismatch ranks=0-9]"]
     hello = m.Hello("", "", "host", "host", "", 0, 3, {"jax": "1"})
     samples = [hello, m.Ready(1, FIRST, SECOND, ""), m.Vote(0, SECOND, False, False), RECORD]
-    samples += [m.Put(0, "k", "v"), m.Offer(0, "k", "v"), m.Unreachable(0, [1]), m.Reached(1)]
+    samples += [m.Unreachable(0, [1]), m.Reached(1)]
     samples += [m.Goodbye("left", True, 0), m.Reconnecting(), m.Ready(0, None, None, "")]
     outcomes = collections.Counter()
     for _ in range(300):

@@ -50,7 +50,7 @@ if sys.argv[1]:
     name, value = sys.argv[1].split("=")
     library.DoublesSet(name.encode(), ctypes.c_long(int(value)))
 monitor = _native.Monitor.alone("host", 60.0)
-_native.start_nccl(0, ["host"], [(0, 0)], [0], "", 60.0, True, object, monitor)
+_native.start_nccl(0, ["host"], [(0, 0)], [0], "", 60.0, True, monitor)
 """
 DRIVER, NCCL, NVRTC = "libcuda.so.1", "libnccl.so.2", "libnvrtc.so.13"
 

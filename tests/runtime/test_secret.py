@@ -134,17 +134,20 @@ def test_that_service_holds_no_key_and_what_others_write_there_is_refused():
     script = (
         OWN_SERVICE
         + """
+    stores, make = [], world.JaxStore
+    world.JaxStore = lambda *arguments: stores.append(make(*arguments)) or stores[-1]
     jaxcoll.init()
     job, client = world.job(), global_state.client
     public = b"".join(value for _, value in client.key_value_dir_get_bytes("jaxcoll"))
     for key in (b"sesame", job.root_key, job.key("coordinator")):
         assert key not in public and key.hex().encode() not in public
-    job.store.put(f"true {rank}", b"address")
-    copied = client.key_value_try_get_bytes(f"jaxcoll/0/value/true {rank}")
+    (store,) = stores
+    store.put(f"true {rank}", b"address")
+    copied = client.key_value_try_get_bytes(f"jaxcoll/value/true {rank}")
     for name, forged in [("made", bytes(40)), ("copied", copied)]:
-        client.key_value_set_bytes(f"jaxcoll/0/value/{name} {rank}", forged)
+        client.key_value_set_bytes(f"jaxcoll/value/{name} {rank}", forged)
         with pytest.raises(RuntimeError, match="a stranger has written"):
-            job.store.get(f"{name} {rank}", rank=rank)
+            store.get(f"{name} {rank}", rank=rank)
     print(job.root_key.hex())
     """
     )

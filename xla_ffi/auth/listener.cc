@@ -11,6 +11,8 @@ namespace jaxcoll::auth {
 namespace {
 
 constexpr int kTickMilliseconds = 50;
+// The kernel lowers it to its own limit. SOMAXCONN is only 128 in the headers of old systems.
+constexpr int kBacklog = 1 << 20;
 
 Status CannotListen(const Address& address, const std::string& reason) {
   return Status::Error("could not listen on " + address.host() + ": " + reason + ".");
@@ -28,7 +30,7 @@ Status Listen(const ListenerOptions& options, Socket* socket) {
     setsockopt(socket->fd(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
     address.set_port(port);
     if (bind(socket->fd(), address.get(), address.size()) == 0 &&
-        listen(socket->fd(), SOMAXCONN) == 0) {
+        listen(socket->fd(), kBacklog) == 0) {
       return {};
     }
     if (errno != EADDRINUSE || port == 0) return CannotListen(address, DescribeError(errno));

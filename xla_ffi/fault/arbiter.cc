@@ -19,8 +19,10 @@ constexpr double kRetrySeconds = 3;
 // How long all unfinished ranks must be idle inside JAX before that counts as a deadlock.
 constexpr double kDeadlockSeconds = 2;
 
-// How often the waits are searched for a cycle.
-constexpr double kGraphSeconds = 0.2;
+// How often all waits, or all ranks, are looked at.
+constexpr double kScanSeconds = 0.2;
+// Each follows the waits of the whole job. Further warnings repeat the last one's result.
+constexpr int kMaxSearchesPerSecond = 32;
 
 constexpr i32 kAnyDevice = std::numeric_limits<i32>::min();
 
@@ -65,12 +67,18 @@ void Arbiter::Tick(double now) {
   if (verdict_) return;
   if (vote_) return CountVotes();
   if (suspicion_ && now_ >= suspicion_->deadline) OnVerdict(suspicion_->verdict);
+  if (now_ - waits_checked_at_ < kScanSeconds) return;
+  waits_checked_at_ = now_;
   CheckRefusals();
   CheckWaitGraph();
 }
 
 void Arbiter::OnGroup(u64 group, u64 size, const std::set<int>& ranks) {
-  groups_.try_emplace(group, GroupState{size, {ranks.begin(), ranks.end()}});
+  if (!groups_.try_emplace(group, GroupState{size, {ranks.begin(), ranks.end()}}).second) return;
+  for (const int rank : ranks) {
+    groups_by_rank_.emplace(rank, group);
+    if (departures_.contains(rank)) NoteDeparture(group, rank);
+  }
 }
 
 std::optional<std::string> Arbiter::OnReport(Report report) {
@@ -84,7 +92,7 @@ std::optional<std::string> Arbiter::OnReport(Report report) {
       waits_.try_emplace({rank, report.self.device, report.group}, Wait{{}, now_}).first;
   const Report& kept = place->second.report = std::move(report);
   if (!kept.is_message()) CompareSignatures(kept);
-  for (const auto& [departed, calls] : departures_) CheckDeparture(kept, departed);
+  CheckDeparture(kept);
 
   switch (kept.symptom) {
     case Symptom::kMismatch:
@@ -95,6 +103,7 @@ std::optional<std::string> Arbiter::OnReport(Report report) {
               Blame(job_, kept, {kept.peer.value_or(kept.self).process}));
       break;
     case Symptom::kError:
+      if (!CanSuspect(Evidence::kTransportError)) break;
       if (const Culprits quiet(job_, QuietMembers(kept)); !quiet.ranks.empty()) {
         Suspect(Evidence::kTransportError, {quiet.names + " stopped answering during " + kept.name +
                                             ". Look at its output and its host.\n" + kept.detail +
@@ -106,8 +115,7 @@ std::optional<std::string> Arbiter::OnReport(Report report) {
       if (!vote_ && !suspicion_) OnVerdict(Blame(job_, kept, {rank}));
       break;
     case Symptom::kSlow:
-      return DelayWarning({job_, FindLate(kept)}, kept.name, WarningSeconds(kept.timeout_seconds),
-                          kept.timeout_seconds);
+      return Warn(kept);
     case Symptom::kTimedOut:
       if (vote_ || suspicion_) break;
       if (const Culprits who(job_, FindRanksAroundACut(kept)); who.ranks.size() > 1) {
@@ -126,6 +134,20 @@ std::optional<std::string> Arbiter::OnReport(Report report) {
   return {};
 }
 
+std::string Arbiter::Warn(const Report& report) {
+  if (now_ - searches_.since >= 1) searches_ = {now_};
+  const CallKey call{report.group, report.sequence};
+  if (++searches_.count <= kMaxSearchesPerSecond) {
+    searches_.call = call;
+    searches_.late.emplace(job_, FindLate(report));
+  }
+  const bool is_known =
+      searches_.count <= kMaxSearchesPerSecond || (searches_.call == call && !report.is_message());
+  const Culprits nobody(job_, {});
+  return DelayWarning(is_known ? *searches_.late : nobody, report.name,
+                      WarningSeconds(report.timeout_seconds), report.timeout_seconds);
+}
+
 void Arbiter::OnResume(Participant participant, u64 group) {
   waits_.erase({participant.process, participant.device, group});
   if (participant.device == kWholeProcess) graph_.OnResume(participant.process);
@@ -137,40 +159,48 @@ void Arbiter::OnRetry(Participant participant) { refusals_.erase(KeyOf(participa
 std::optional<std::string> Arbiter::OnBlocked(int rank, double seconds, double idle_seconds,
                                               double timeout_seconds) {
   if (seconds == 0 || verdict_) {
-    blocked_.erase(rank);
+    Unblock(rank);
     return {};
   }
   Blocked& blocked = blocked_[rank];
-  blocked.idle_seconds = idle_seconds;
+  const bool is_stuck = idle_seconds >= kDeadlockSeconds;
+  stuck_ += is_stuck - std::exchange(blocked.is_stuck, is_stuck);
+  // Our own calls know whom they wait for, and have their own warning and deadline.
+  if (!WaitsOf(rank).empty()) return {};
 
   // A rank that still works may be the one that the others wait for, as in a smaller mesh.
-  const auto is_stuck = [](const auto& each) {
-    return each.second.idle_seconds >= kDeadlockSeconds;
-  };
-  // Our own calls know whom they wait for, and may not need the rank that has finished.
-  const auto is_outside_our_calls = [&](const auto& each) { return WaitsOf(each.first).empty(); };
-  if (!finished_.empty() && std::ssize(blocked_) + std::ssize(finished_) == size_ &&
-      std::ranges::all_of(blocked_, is_stuck) &&
-      std::ranges::any_of(blocked_, is_outside_our_calls)) {
+  if (!finished_.empty() && stuck_ + std::ssize(finished_) == size_ &&
+      CanSuspect(Evidence::kDeparture)) {
     Suspect(Evidence::kDeparture, {LeftBefore({job_, finished_}, kProgram)});
   }
 
-  // A wait in one of our own calls has its own warning and deadline.
-  const bool is_overdue = seconds >= SilenceLimit(timeout_seconds);
-  if (seconds < kQuietSeconds || (blocked.warned && !is_overdue) || !WaitsOf(rank).empty()) {
-    return {};
+  const double limit = SilenceLimit(timeout_seconds);
+  if (seconds < kQuietSeconds || (blocked.warned && seconds < limit)) return {};
+  const Quiet& quiet = FindQuiet();
+  if (seconds >= limit && quiet.longest_silence >= limit) {
+    std::set<int> overdue = quiet.who.ranks;
+    std::erase_if(overdue, [&](int other) { return silence_(other) < limit; });
+    if (!overdue.empty()) OnVerdict({TimedOut({job_, overdue}, kProgram, timeout_seconds)});
   }
-  std::set<int> quiet, overdue;
-  for (int other = 0; other < size_; ++other) {
-    if (finished_.contains(other)) continue;
-    if (silence_(other) >= kQuietSeconds) quiet.insert(other);
-    if (is_overdue && silence_(other) >= SilenceLimit(timeout_seconds)) overdue.insert(other);
+  if (quiet.who.ranks.empty() || std::exchange(blocked.warned, true)) return {};
+  return DelayWarning(quiet.who, kProgram, kQuietSeconds, timeout_seconds);
+}
+
+const Arbiter::Quiet& Arbiter::FindQuiet() {
+  if (quiet_ && now_ - quiet_->at < kScanSeconds) return *quiet_;
+  std::set<int> ranks;
+  double longest = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    const double silence = silence_(rank);
+    if (silence < kQuietSeconds || finished_.contains(rank)) continue;
+    ranks.insert(ranks.end(), rank);
+    longest = std::max(longest, silence);
   }
-  if (!overdue.empty()) {
-    OnVerdict({TimedOut({job_, overdue}, kProgram, timeout_seconds)});
-  }
-  if (quiet.empty() || std::exchange(blocked.warned, true)) return {};
-  return DelayWarning({job_, quiet}, kProgram, kQuietSeconds, timeout_seconds);
+  return quiet_.emplace(Quiet{{job_, std::move(ranks)}, now_, longest});
+}
+
+void Arbiter::Unblock(int rank) {
+  if (const auto entry = blocked_.extract(rank)) stuck_ -= entry.mapped().is_stuck;
 }
 
 void Arbiter::OnTally(int rank, int peer, Tally tally) {
@@ -181,13 +211,15 @@ void Arbiter::OnTally(int rank, int peer, Tally tally) {
 
 void Arbiter::OnLeave(int rank, std::map<u64, u64> calls_by_group) {
   departures_[rank] = std::move(calls_by_group);
-  for (const auto& [key, wait] : waits_) CheckDeparture(wait.report, rank);
+  for (auto [each, end] = groups_by_rank_.equal_range(rank); each != end; ++each) {
+    NoteDeparture(each->second, rank);
+  }
   if (auto unreceived = graph_.OnLeave(rank)) Suspect(Evidence::kDeparture, std::move(*unreceived));
 }
 
 void Arbiter::OnFinish(int rank) {
   finished_.insert(rank);
-  blocked_.erase(rank);
+  Unblock(rank);
 }
 
 void Arbiter::OnLoss(int rank, const std::string& how) {
@@ -235,7 +267,7 @@ bool Arbiter::IsStale(const Report& report) const {
 std::set<int> Arbiter::FindRanksAroundACut(const Report& report) const {
   std::vector<const Report*> chain;
   const Report* wait = &report;
-  while (std::ranges::count(chain, wait) == 0) {
+  for (std::set<const Report*> seen; seen.insert(wait).second;) {
     if (wait == nullptr || !wait->peer || wait->is_message() || IsStale(*wait)) return {};
     const Report& last = *chain.emplace_back(std::exchange(wait, nullptr));
     for (const Report* each : WaitsOf(last.peer->process)) {
@@ -344,15 +376,22 @@ void Arbiter::CountVotes() {
   OnVerdict({ExplainMismatch(job_, vote_->name, members, descriptions)});
 }
 
-void Arbiter::CheckDeparture(const Report& report, int rank) {
-  if (report.is_message()) return;  // A rank may leave once it has sent. The graph knows if it has.
-  if (!std::ranges::binary_search(groups_.at(report.group).ranks, rank)) return;
-  const std::map<u64, u64>& calls = departures_.at(rank);
-  if (const auto made = calls.find(report.group);
-      made != calls.end() && made->second >= report.sequence) {
-    return;
+void Arbiter::NoteDeparture(u64 group, int rank) {
+  GroupState& state = groups_.at(group);
+  const std::map<u64, u64>& made = departures_.at(rank);
+  const u64 calls = made.contains(group) ? made.at(group) : 0;
+  if (state.first_gone && state.first_gone->first <= calls) return;
+  state.first_gone = {calls, rank};
+  for (const int member : state.ranks) {
+    for (const Report* wait : WaitsOf(member)) CheckDeparture(*wait);
   }
-  Suspect(Evidence::kDeparture, {LeftBefore({job_, {rank}}, report.name)});
+}
+
+void Arbiter::CheckDeparture(const Report& report) {
+  if (report.is_message()) return;  // A rank may leave once it has sent. The graph knows if it has.
+  const auto& gone = groups_.at(report.group).first_gone;
+  if (!gone || gone->first >= report.sequence) return;
+  Suspect(Evidence::kDeparture, {LeftBefore({job_, {gone->second}}, report.name)});
 }
 
 // A group that refuses a call may try again, so that alone fails no job. But its programs have
@@ -372,8 +411,7 @@ void Arbiter::CheckRefusals() {
 }
 
 void Arbiter::CheckWaitGraph() {
-  if (verdict_ || suspicion_ || now_ - graph_checked_at_ < kGraphSeconds) return;
-  graph_checked_at_ = now_;
+  if (verdict_ || suspicion_) return;
   if (auto stranded = graph_.FindStranded()) {
     return Suspect(Evidence::kDeparture, std::move(*stranded));
   }
@@ -386,8 +424,12 @@ void Arbiter::CheckWaitGraph() {
   if (auto cycle = graph_.FindCycle(now_, silence_, collective_of)) OnVerdict(std::move(*cycle));
 }
 
+bool Arbiter::CanSuspect(Evidence evidence) const {
+  return !suspicion_ || suspicion_->evidence < evidence;
+}
+
 void Arbiter::Suspect(Evidence evidence, Verdict verdict) {
-  if (suspicion_ && suspicion_->evidence >= evidence) return;
+  if (!CanSuspect(evidence)) return;
   const double seconds = evidence == Evidence::kFailure ? kDeathSeconds : kCauseSeconds;
   suspicion_.emplace(Suspicion{evidence, std::move(verdict), now_ + seconds});
 }

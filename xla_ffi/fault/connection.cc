@@ -34,8 +34,8 @@ Message DecodeLine(std::string_view line) {
   return message;
 }
 
-void Connection::Send(const Message& message) {
-  if (is_open()) unsent_ += EncodeLine(message);
+void Connection::SendLines(std::string_view lines) {
+  if (is_open()) unsent_ += lines;
   Flush();
 }
 
@@ -44,6 +44,7 @@ void Connection::Flush() {
   const ssize_t sent = send(socket_, unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   if (sent >= 0) {
     unsent_.erase(0, sent);
+    if (unsent_.empty()) unsent_.shrink_to_fit();  // Or the server keeps a table for each rank.
   } else if (errno != EAGAIN && errno != EINTR) {
     NoteError(errno);
     unsent_.clear();  // Receive meets the end of the input, after the other end's last messages.

@@ -32,7 +32,8 @@ class Connection {
   bool is_open() const { return state_ == State::kOpen; }
 
   // What the socket does not take at once stays queued, until a later Send or Flush.
-  void Send(const Message& message);
+  void Send(const Message& message) { SendLines(EncodeLine(message)); }
+  void SendLines(std::string_view lines);
   void Flush();
   bool is_flushed() const { return unsent_.empty(); }
 

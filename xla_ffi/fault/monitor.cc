@@ -297,9 +297,10 @@ void Monitor::Rejoin(double timeout_seconds) {
 void Monitor::Run() {
   std::unique_lock lock(mutex_);
   while (!closing_) {
-    pollfd readable{connection_.is_open() ? connection_.socket() : -1, POLLIN, 0};
+    const short events = connection_.is_flushed() ? POLLIN : POLLIN | POLLOUT;
+    pollfd ready{connection_.is_open() ? connection_.socket() : -1, events, 0};
     lock.unlock();
-    poll(&readable, 1, kTickMilliseconds);
+    poll(&ready, 1, kTickMilliseconds);
     lock.lock();
     if (closing_) return;
 
@@ -333,6 +334,8 @@ void Monitor::Handle(const Message& message) {
     if (std::string text = fields.Text(); fields.ok()) Conclude({std::move(text)});
   } else if (word == "release") {
     Release();
+  } else {
+    HandleStore(word, fields);
   }
 }
 

@@ -76,7 +76,22 @@ class Monitor {
   void WatchMessages(MessageSource* source);
   void EndMessages(const std::map<int, Tally>& tallies);
 
+  // For the world's store: see store.h. Each wait also ends at a verdict, with nothing.
+
+  // A key is put once in a world.
+  void Put(const std::string& key, const std::string& value);
+  // Only the first call for a key sends anything.
+  std::optional<std::string> Get(const std::string& key, double seconds);
+
+  void Offer(const std::string& key, const std::string& value);
+  // On rank 0, once: every rank's offer, by rank.
+  std::optional<std::vector<std::string>> TakeOffers(const std::string& key, double seconds);
+  // The ranks that have made no offer.
+  std::optional<std::set<int>> Absent(const std::string& key, double seconds);
+
   // For the World.
+
+  const std::string& coordinator() const { return coordinator_; }
 
   // The verdict, as the error of `call`, if there is one yet.
   std::optional<std::string> FirstFault(const std::string& call) const;
@@ -146,6 +161,10 @@ class Monitor {
     std::map<u64, u64> told_calls;
     std::map<int, Tally> told_tallies;
     std::optional<Standing> told_standing;
+    // What the store has sent. A value that has been asked for has an entry.
+    std::map<std::string, std::optional<std::string>> values;
+    std::map<std::string, std::vector<std::string>> offers;
+    std::map<std::string, std::set<int>> absent;
     double single_threaded_at = std::numeric_limits<double>::infinity();
     std::set<int> quiet_ranks;
     std::string quiet_names;
@@ -163,6 +182,9 @@ class Monitor {
   // All but the first need the lock.
   void Run();
   void Handle(const Message& message);
+  void HandleStore(const std::string& word, FieldReader& fields);
+  bool AwaitStore(std::unique_lock<std::mutex>& lock, double seconds,
+                  const std::function<bool()>& has_come);
   void Tick(bool was_paused);
   void Advance(WaitState& wait);
   void TellStanding();

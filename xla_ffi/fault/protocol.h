@@ -15,12 +15,19 @@
 //   failed HOW                nobody should wait for it
 //   verdict TEXT              a Verdict that needs no other rank's view, as during start-up
 //   join GENERATION           it has closed one world and begins the next
+//   put KEY VALUE             these four are for the world's store: see store.h
+//   get KEY                   answered by `value`, once a rank has put the key
+//   offer KEY VALUE           once every rank has made one, rank 0 is sent them all
+//   absent KEY                asks which ranks have made no offer
 // From the server, with the generation as the first field:
 //   heartbeat QUIET NAMES LOCAL FINISHED   the ranks that send no heartbeats, and their names; the
 //                             ranks on the server's host; and whether any rank has finished
 //   warning TEXT
 //   verdict TEXT
 //   release                   there is no rank left to wait for
+//   value KEY VALUE
+//   offer KEY VALUE           one for each rank, in order
+//   absent KEY RANKS
 //
 // Raise VERSION in jaxcoll/_src/runtime/network/protocol.py with any change.
 #pragma once

@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kServerTickMilliseconds = 50;
 constexpr double kServerHeartbeatSeconds = 1;
+// Of each list of ranks in a heartbeat, which would otherwise grow with the job.
+constexpr size_t kMaxHeartbeatRunBytes = 400;
 
 }  // namespace
 
@@ -28,7 +30,7 @@ Server::Server(Job job, const std::vector<Rank>& ranks,
     if (!rank.remote) local.insert(clients_.size());
     clients_.emplace_back(rank);
   }
-  local_ranks_ = FormatRuns(local);
+  local_ranks_ = FormatRuns(local, kMaxHeartbeatRunBytes);
   BeginGeneration(0);
 }
 
@@ -40,16 +42,22 @@ void Server::Run() {
     const int ready = epoll_wait(epoll_, events.data(), events.size(), kServerTickMilliseconds);
     if (ready < 0) continue;  // After SIGCONT. Read the heartbeats before judging any silence.
     now_ = clock_.seconds();
-    for (int i = 0; i < ready; ++i) clients_[events[i].data.u64].heard_at = now_;
-    for (int i = 0; i < ready; ++i) Read(events[i].data.u64);
+    const std::span<const epoll_event> arrived(events.data(), ready);
+    for (const epoll_event& event : arrived) {
+      if (event.events != EPOLLOUT) clients_[event.data.u64].heard_at = now_;
+    }
+    for (const epoll_event& event : arrived) {
+      if (event.events & EPOLLOUT) Flush(event.data.u64);
+      if (event.events != EPOLLOUT) Read(event.data.u64);
+    }
     arbiter_->Tick(now_);
 
     if (arbiter_->verdict() && !std::exchange(verdict_is_sent_, true)) {
       if (on_verdict_) on_verdict_(*arbiter_->verdict());
-      for (Client& client : clients_) Send(client, "verdict", {arbiter_->verdict()->text});
+      SendToAll(Line("verdict", {arbiter_->verdict()->text}));
     }
     if (working_.empty() && !arbiter_->is_deciding() && !std::exchange(release_is_sent_, true)) {
-      for (Client& client : clients_) Send(client, "release");
+      SendToAll(Line("release"));
     }
     if (now_ >= next_tick_) {
       next_tick_ = now_ + kServerTickMilliseconds / 1e3;
@@ -77,7 +85,7 @@ void Server::Handle(int rank, const Message& message) {
   if (word == "failed") return Lose(rank, fields.Text(kMaxTextBytes));
   if (word == "join") return Join(rank, fields.Number());
   if (word == "done") client.finished = true;
-  if (client.generation != generation_) return;
+  if (client.generation != generation_ || store_->Handle(rank, message)) return;
 
   std::optional<std::string> warning;
   if (word == "done") {
@@ -85,6 +93,7 @@ void Server::Handle(int rank, const Message& message) {
     working_.erase(rank);
   } else if (word == "group") {
     const u64 group = fields.Number(), size = fields.Number();
+    if (arbiter_->knows(group)) return;  // Each member announces it.
     if (const std::set<int> ranks = fields.Ranks(); fields.ok())
       arbiter_->OnGroup(group, size, ranks);
   } else if (word == "report") {
@@ -121,7 +130,7 @@ void Server::Handle(int rank, const Message& message) {
   } else if (word == "verdict") {
     if (std::string text = fields.Text(); fields.ok()) arbiter_->OnVerdict({std::move(text)});
   }
-  if (warning) Send(client, "warning", {*warning});
+  if (warning) Send(rank, Line("warning", {*warning}));
 }
 
 void Server::Join(int rank, u64 generation) {
@@ -131,14 +140,16 @@ void Server::Join(int rank, u64 generation) {
   client.finished = false;
   client.gone.reset();
   if (generation > generation_) BeginGeneration(generation);
-  if (verdict_is_sent_) Send(client, "verdict", {arbiter_->verdict()->text});
-  if (release_is_sent_) Send(client, "release");
+  if (verdict_is_sent_) Send(rank, Line("verdict", {arbiter_->verdict()->text}));
+  if (release_is_sent_) Send(rank, Line("release"));
 }
 
 void Server::BeginGeneration(u64 generation) {
   generation_ = generation;
   arbiter_.emplace(job_, clients_.size(), [this](int rank) { return Silence(rank); });
   arbiter_->Tick(now_);
+  store_.emplace(clients_.size(), generation,
+                 [this](int rank, std::string_view lines) { Send(rank, lines); });
   verdict_is_sent_ = release_is_sent_ = false;
   for (int rank = 0; rank < std::ssize(clients_); ++rank) {
     working_.insert(rank);
@@ -155,7 +166,6 @@ void Server::Lose(int rank, const std::string& how) {
 }
 
 void Server::Tick() {
-  for (Client& client : clients_) client.connection.Flush();
   if (now_ < next_heartbeat_) return;
   next_heartbeat_ = now_ + kServerHeartbeatSeconds;
   std::erase_if(working_,
@@ -172,22 +182,42 @@ void Server::SendHeartbeats() {
     any_finished |= HasFinished(client);
     if (!HasFinished(client) && !client.gone && Silence(rank) > kQuietSeconds) quiet.insert(rank);
   }
-  const Message fields = {FormatRuns(quiet), Culprits(job_, quiet).names, local_ranks_,
-                          std::to_string(any_finished)};
-  for (Client& client : clients_) {
+  const std::string line =
+      Line("heartbeat", {FormatRuns(quiet, kMaxHeartbeatRunBytes), Culprits(job_, quiet).names,
+                         local_ranks_, std::to_string(any_finished)});
+  for (int rank = 0; rank < std::ssize(clients_); ++rank) {
+    Client& client = clients_[rank];
     if (!client.connection.is_flushed()) continue;  // Its queue must not grow while it is stopped.
-    if (client.generation == generation_) {
-      Send(client, "heartbeat", fields);
-    } else {
-      client.connection.Send({"heartbeat"});
-    }
+    client.connection.SendLines(client.generation == generation_ ? line : "heartbeat\n");
+    Flush(rank);
   }
 }
 
-void Server::Send(Client& client, const std::string& word, Message fields) {
-  if (client.generation != generation_) return;
+std::string Server::Line(const std::string& word, Message fields) const {
   fields.insert(fields.begin(), {word, std::to_string(generation_)});
-  client.connection.Send(fields);
+  return EncodeLine(fields);
+}
+
+void Server::Send(int rank, std::string_view lines) {
+  if (clients_[rank].generation != generation_) return;
+  clients_[rank].connection.SendLines(lines);
+  Flush(rank);
+}
+
+void Server::SendToAll(std::string_view lines) {
+  for (int rank = 0; rank < std::ssize(clients_); ++rank) Send(rank, lines);
+}
+
+void Server::Flush(int rank) {
+  Client& client = clients_[rank];
+  client.connection.Flush();
+  const bool is_blocked = !client.connection.is_flushed();
+  if (!client.connection.is_open() || std::exchange(client.is_blocked, is_blocked) == is_blocked) {
+    return;
+  }
+  epoll_event event{.events = EPOLLIN | (is_blocked ? EPOLLOUT : 0u),
+                    .data = {.u64 = static_cast<u64>(rank)}};
+  epoll_ctl(epoll_, EPOLL_CTL_MOD, client.connection.socket(), &event);
 }
 
 // Once the job is over, a host that is cut off must not keep the coordinator and its port.

@@ -1,6 +1,6 @@
 // The coordinator's end of the monitors' connections. It passes their reports to the Arbiter and
-// its verdict back, follows their heartbeats, and runs the barrier at exit. Each event costs at
-// most one message for each rank.
+// its verdict back, follows their heartbeats, keeps the store, and runs the barrier at exit. Each
+// event costs at most one message for each rank.
 #pragma once
 
 #include <atomic>
@@ -8,6 +8,7 @@
 
 #include "core/stopwatch.h"
 #include "fault/arbiter.h"
+#include "fault/store.h"
 
 namespace jaxcoll::fault {
 
@@ -33,6 +34,7 @@ class Server {
 
     Connection connection;
     const bool remote;
+    bool is_blocked = false;  // Whether epoll tells when its socket has room.
     double heard_at = 0;
     u64 generation = 0;
     bool finished = false;            // In that generation.
@@ -46,7 +48,10 @@ class Server {
   void Lose(int rank, const std::string& how);
   void Tick();
   void SendHeartbeats();
-  void Send(Client& client, const std::string& word, Message fields = {});
+  std::string Line(const std::string& word, Message fields = {}) const;
+  void Send(int rank, std::string_view lines);  // If it is in this generation.
+  void SendToAll(std::string_view lines);
+  void Flush(int rank);
   bool IsNeeded() const;
   double Silence(int rank) const { return now_ - clients_[rank].heard_at; }
   bool HasFinished(const Client& client) const {
@@ -65,6 +70,7 @@ class Server {
   // Of the newest world that any rank has begun.
   u64 generation_ = 0;
   std::optional<Arbiter> arbiter_;
+  std::optional<StoreServer> store_;
   std::set<int> working_;  // Neither finished, nor gone, nor silent for too long.
   bool verdict_is_sent_ = false, release_is_sent_ = false;
 };

@@ -99,18 +99,29 @@ WaitGraph::Needs WaitGraph::NeedsOfMessage(int rank, const Standing& standing) c
 }
 
 // Follows the waits within one collective to a rank that has not begun it. A rank that is past the
-// call has sent its part.
-std::optional<int> WaitGraph::FindAbsent(const Report& report,
-                                         const CollectiveOf& collective_of) const {
-  const Report* at = &report;
-  for (size_t hops = 0; hops < waiting_.size() && at->peer; ++hops) {
+// call has sent its part. `known` has the results so far, so that each wait is followed once.
+std::optional<int> WaitGraph::FindAbsent(const Report& report, const CollectiveOf& collective_of,
+                                         std::map<const Report*, std::optional<int>>& known) const {
+  std::vector<const Report*> chain;
+  std::optional<int> absent;
+  for (const Report* at = &report; at->peer;) {
+    // A wait that comes twice in this chain has no result yet, which is right for a circle.
+    if (const auto [entry, is_new] = known.try_emplace(at); !is_new) {
+      absent = entry->second;
+      break;
+    }
+    chain.push_back(at);
     const int peer = at->peer->process;
     const auto begun = calls_.find({peer, report.group});
-    if (begun == calls_.end() || begun->second < report.sequence) return peer;
+    if (begun == calls_.end() || begun->second < report.sequence) {
+      absent = peer;
+      break;
+    }
     at = collective_of(peer);
     if (at == nullptr || at->group != report.group || at->sequence != report.sequence) break;
   }
-  return {};
+  for (const Report* each : chain) known[each] = absent;
+  return absent;
 }
 
 std::optional<Verdict> WaitGraph::FindCycle(double now, const std::function<double(int)>& silence,
@@ -125,13 +136,14 @@ std::optional<Verdict> WaitGraph::FindCycle(double now, const std::function<doub
     return is_settled(rank) ? collective_of(rank) : nullptr;
   };
   std::map<int, Needs> needs;
+  std::map<const Report*, std::optional<int>> absent;
   for (const auto& [rank, waiting] : waiting_) {
     if (!is_settled(rank)) continue;
     if (!waiting.standing.call.empty()) {
       needs[rank] = NeedsOfMessage(rank, waiting.standing);
     } else if (const Report* report = collective_of(rank)) {
       needs[rank] = {.call = report->name,
-                     .arrival_of = FindAbsent(*report, settled_collective_of)};
+                     .arrival_of = FindAbsent(*report, settled_collective_of, absent)};
     }
   }
   KeepStuck(needs);
@@ -147,17 +159,30 @@ void WaitGraph::KeepStuck(std::map<int, Needs>& needs) const {
     return can_go_on(rank) ||
            (waiting_.at(rank).standing.is_receiving && needs.at(rank).message_from.empty());
   };
-  for (bool changed = true; std::exchange(changed, false);) {
-    for (auto entry = needs.begin(); entry != needs.end();) {
-      Needs& each = entry->second;
-      if (std::ranges::any_of(each.message_from, can_go_on)) {
-        each.message_from.clear();
-        changed = true;
-      }
-      if (each.room_at && can_make_room(*each.room_at)) each.room_at.reset();
-      if (each.arrival_of && can_go_on(*each.arrival_of)) each.arrival_of.reset();
-      changed |= !each.is_stuck();
-      entry = each.is_stuck() ? std::next(entry) : needs.erase(entry);
+  std::multimap<int, int> dependants;  // By the rank that they need.
+  std::set<int> to_check;
+  for (const auto& [rank, each] : needs) {
+    to_check.insert(rank);
+    for (const int source : each.message_from) dependants.emplace(source, rank);
+    for (const std::optional<int>& other : {each.room_at, each.arrival_of}) {
+      if (other) dependants.emplace(*other, rank);
+    }
+  }
+  while (!to_check.empty()) {
+    const int rank = to_check.extract(to_check.begin()).value();
+    if (can_go_on(rank)) continue;
+    Needs& each = needs.at(rank);
+    const bool gets_message = std::ranges::any_of(each.message_from, can_go_on);
+    if (gets_message) each.message_from.clear();
+    if (each.room_at && can_make_room(*each.room_at)) each.room_at.reset();
+    if (each.arrival_of && can_go_on(*each.arrival_of)) each.arrival_of.reset();
+    if (!each.is_stuck()) {
+      needs.erase(rank);
+    } else if (!gets_message) {
+      continue;
+    }
+    for (auto [entry, end] = dependants.equal_range(rank); entry != end; ++entry) {
+      to_check.insert(entry->second);
     }
   }
 }

@@ -54,7 +54,8 @@ class WaitGraph {
   void Outdate(int rank);
   std::optional<Verdict> CheckUnreceived(int sender, int receiver) const;
   Needs NeedsOfMessage(int rank, const Standing& standing) const;
-  std::optional<int> FindAbsent(const Report& report, const CollectiveOf& collective_of) const;
+  std::optional<int> FindAbsent(const Report& report, const CollectiveOf& collective_of,
+                                std::map<const Report*, std::optional<int>>& known) const;
   void KeepStuck(std::map<int, Needs>& needs) const;
   Verdict DescribeCycle(const std::map<int, Needs>& stuck) const;
 

@@ -246,26 +246,17 @@ def put(key: str, value: bytes) -> None:
     _state().client.key_value_set_bytes(key, value)
 
 
-def peek(key: str) -> bytes | None:
-    """Gives None at once if nobody has put `key`, or if the service is gone."""
-    try:
-        return _state().client.key_value_try_get_bytes(key)
-    except _jax.JaxRuntimeError:
-        return None
-
-
 def get(key: str, seconds: float) -> bytes | None:
-    """Gives None if nobody puts `key` in time."""
+    """Gives None if nobody puts `key` in time. With no time, also if the service is gone."""
+    client = _state().client
     try:
-        return _state().client.blocking_key_value_get_bytes(key, math.ceil(seconds * 1000))
+        if not seconds:
+            return client.key_value_try_get_bytes(key)
+        return client.blocking_key_value_get_bytes(key, math.ceil(seconds * 1000))
     except _jax.JaxRuntimeError as error:
-        if "DEADLINE_EXCEEDED" not in str(error):
+        if seconds and "DEADLINE_EXCEEDED" not in str(error):
             raise
         return None
-
-
-def delete_directory(directory: str) -> None:
-    _state().client.key_value_delete(f"{directory}/")
 
 
 def list_directory(directory: str) -> dict[str, bytes]:

@@ -13,7 +13,7 @@ from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.runtime import reachability
 from jaxcoll._src.runtime.faults.monitor import FaultMonitor
 from jaxcoll._src.runtime.network import identity, interfaces, secret
-from jaxcoll._src.runtime.store import MeetingStore, Store
+from jaxcoll._src.runtime.store import SharedStore, Store
 from jaxcoll._src.runtime.topology import Topology
 
 
@@ -61,7 +61,7 @@ def introduce(
     generation: int,
     rank: int,
     settings: Settings,
-    store: MeetingStore,
+    store: SharedStore,
     monitor: FaultMonitor,
     route: tuple[str, str] | None,
     gather_facts: Callable[[], dict[str, str]] | None,
@@ -94,7 +94,7 @@ def introduce(
 
 
 def _choose_interface(
-    settings: Settings, route: tuple[str, str] | None, elsewhere: list[Any], store: MeetingStore
+    settings: Settings, route: tuple[str, str] | None, elsewhere: list[Any], store: SharedStore
 ) -> interfaces.Interface:
     chosen, problem = interfaces.LO, ""
     try:

@@ -9,7 +9,7 @@ from jaxcoll._src.base.errors import JobError, tag
 from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.runtime.network import auth
 from jaxcoll._src.runtime.network.interfaces import Interface
-from jaxcoll._src.runtime.store import MeetingStore
+from jaxcoll._src.runtime.store import SharedStore
 
 _PROBE_SECONDS = 15.0
 _PROBES_AT_ONCE = 32
@@ -20,7 +20,7 @@ def check(
     rank: int,
     own: Interface,
     networks: Sequence[str],
-    store: MeetingStore,
+    store: SharedStore,
     settings: Settings,
     key: bytes,
 ) -> None:

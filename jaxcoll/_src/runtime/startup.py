@@ -22,6 +22,7 @@ from jaxcoll._src.runtime.members import Job
 from jaxcoll._src.runtime.network import protocol, secret
 from jaxcoll._src.runtime.rendezvous import facts, rendezvous, zookeeper
 from jaxcoll._src.runtime.rendezvous.client import ServiceRoute, Worker
+from jaxcoll._src.runtime.store import coordinator_is_silent
 
 _LAST_CHANCE_SECONDS = 1.0
 _THREAD_NAME = "jaxcoll-start"
@@ -145,11 +146,7 @@ def _reason_to_give_up(session: Session, settings: Settings, deadline: float) ->
         return fault
     is_late, silence = time.monotonic() > deadline, session.connection.silence()
     if silence > protocol.QUIET_SECONDS and (is_late or silence > settings.start_timeout):
-        return JobError(
-            f"the coordinator at {session.coordinator} stopped answering while the job was "
-            "starting. Check that it is not stopped, and that its host is up and can be reached."
-            + tag("coordinator")
-        )
+        return coordinator_is_silent(session.coordinator)
     if is_late and (fault := faults.blame_quiet_ranks()):
         return fault
     if time.monotonic() > deadline + protocol.QUIET_SECONDS + protocol.HEARTBEAT_SECONDS:

@@ -18,11 +18,12 @@ from jaxcoll._src.runtime import backend, members, recording, startup
 from jaxcoll._src.runtime.backend import Backend
 from jaxcoll._src.runtime.faults import interrupts
 from jaxcoll._src.runtime.faults.monitor import FaultMonitor
+from jaxcoll._src.runtime.jax_store import JaxStore
 from jaxcoll._src.runtime.members import Job
 from jaxcoll._src.runtime.network import interfaces
 from jaxcoll._src.runtime.rendezvous import facts, launchers
 from jaxcoll._src.runtime.startup import Session
-from jaxcoll._src.runtime.store import JaxStore, LocalStore, Store
+from jaxcoll._src.runtime.store import LocalStore, SharedStore
 
 _AFTER_SHUTDOWN = "after shutdown(). Call that last, or call init() again on every rank."
 _BEFORE_ADMISSION = (
@@ -41,7 +42,6 @@ class World:
     rank: int
     size: int
     settings: Settings
-    store: Store
     monitor: FaultMonitor
     backends: Mapping[str, Backend]  # By platform.
     meet: Callable[["World"], Job]  # Learns where the ranks are. It waits for all of them.
@@ -163,17 +163,15 @@ class World:
 
 def alone(generation: int, arguments: Mapping[str, Any]) -> World:
     """The world of a job of one process."""
+    store = LocalStore()
     return World(
         generation=generation,
         rank=0,
         size=1,
         settings=config.settings().with_arguments(**arguments),
-        store=LocalStore(),
         monitor=FaultMonitor(None),
         backends=backend.make_all(),
-        meet=lambda world: members.alone(
-            world.generation, world.settings, world.store, world.monitor
-        ),
+        meet=lambda world: members.alone(world.generation, world.settings, store, world.monitor),
         arguments=arguments,
     )
 
@@ -186,7 +184,13 @@ def over_jax(
     monitor = FaultMonitor(connection)
     if connection is not None and generation > 0:
         connection.rejoin(settings.timeout)
-    store = JaxStore(generation, settings, lambda s: world.check_waiting(s))
+
+    def open_store() -> SharedStore:
+        if monitor.connection is None:
+            return JaxStore(settings, lambda step: world.check_waiting(step))
+        return SharedStore(monitor.connection, settings, lambda step: world.check_waiting(step))
+
+    store = open_store()
 
     def meet(world: World) -> Job:
         route = session.route if session else interfaces.route_to(distributed.coordinator_host())
@@ -196,9 +200,12 @@ def over_jax(
         job = members.introduce(
             generation, world.rank, world.settings, store, monitor, route, uncompared
         )
-        store.delete_previous_generation()
+        if monitor.connection is None:
+            monitor.connection = startup.connect_monitor(job)
+            ours = open_store()
+            ours.hosts = job.hosts
+            job = dataclasses.replace(job, store=ours)
         if session is None:
-            monitor.connection = monitor.connection or startup.connect_monitor(job)
             monitor.start_watchdog(job.rank, job.hosts, job.settings.timeout)
         return job
 
@@ -207,7 +214,6 @@ def over_jax(
         rank=settings.rank,
         size=settings.size,
         settings=settings,
-        store=store,
         monitor=monitor,
         backends=backend.make_all(),
         meet=meet,

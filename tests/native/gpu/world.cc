@@ -2,8 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
-#include <mutex>
 #include <thread>
 
 #include "doubles.h"
@@ -50,28 +48,6 @@ void InParallel(int count, const std::function<void(int)>& function) {
   for (int index = 0; index < count; ++index) threads.emplace_back(function, index);
 }
 
-namespace {
-
-class MemoryStore final : public nccl::Store {
- public:
-  void Put(const std::string& key, const std::string& value) override {
-    const std::lock_guard lock(mutex_);
-    EXPECT_TRUE(values_.emplace(key, value).second) << key;
-  }
-
-  std::optional<std::string> TryGet(const std::string& key) override {
-    const std::lock_guard lock(mutex_);
-    const auto found = values_.find(key);
-    return found == values_.end() ? std::nullopt : std::optional(found->second);
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
-
-}  // namespace
-
 World::World(int ranks, int gpus_each, double timeout, bool one_host) {
   std::vector<std::string> hosts;
   std::vector<Location> locations;
@@ -80,7 +56,6 @@ World::World(int ranks, int gpus_each, double timeout, bool one_host) {
     hosts.push_back("node-" + std::to_string(locations.back().host));
   }
   monitors_.emplace(Job{0, hosts, timeout}, ranks).Serve();
-  const auto store = std::make_shared<MemoryStore>();
   for (int rank = 0; rank < ranks; ++rank) {
     std::vector<int> ordinals;
     for (int device = 0; device < gpus_each; ++device) {
@@ -88,8 +63,7 @@ World::World(int ranks, int gpus_each, double timeout, bool one_host) {
       streams_.push_back(doubles::NewStream(size()));
       everyone.push_back({rank, device});
     }
-    NcclEngine::Options options{
-        {rank, hosts, timeout}, locations, {}, monitors_->Connect(rank), store};
+    NcclEngine::Options options{{rank, hosts, timeout}, locations, {}, monitors_->Connect(rank)};
     EXPECT_TRUE(cuda::Gpu::Open(ordinals, &options.gpus).ok());
     Rank& each = ranks_.emplace_back(Rank{std::make_unique<Registry>(), nullptr});
     EXPECT_TRUE(NcclEngine::Start(std::move(options), &each.engine).ok());

@@ -1,4 +1,5 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -34,10 +35,43 @@ void FailAtExit() {
 // A text can quote the user's file names, which need not be UTF-8.
 nb::bytes AsBytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
+std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+template <typename Function>
+auto WithoutGil(Function function) {
+  const nb::gil_scoped_release released;
+  return function();
+}
+
+void BindStore(nb::class_<fault::Monitor>& monitor) {
+  using fault::Monitor;
+  using Key = const std::string&;
+  monitor
+      .def("put", [](Monitor& self, Key key, nb::bytes value) { self.Put(key, FromBytes(value)); })
+      .def("get",
+           [](Monitor& self, Key key, double seconds) -> std::optional<nb::bytes> {
+             const auto value = WithoutGil([&] { return self.Get(key, seconds); });
+             return value ? std::optional(AsBytes(*value)) : std::nullopt;
+           })
+      .def("offer",
+           [](Monitor& self, Key key, nb::bytes value) { self.Offer(key, FromBytes(value)); })
+      .def("take_offers",
+           [](Monitor& self, Key key, double seconds) -> std::optional<std::vector<nb::bytes>> {
+             const auto offers = WithoutGil([&] { return self.TakeOffers(key, seconds); });
+             if (!offers) return {};
+             std::vector<nb::bytes> values;
+             for (const std::string& offer : *offers) values.push_back(AsBytes(offer));
+             return values;
+           })
+      .def("absent", &Monitor::Absent, nb::call_guard<nb::gil_scoped_release>());
+}
+
 void BindMonitor(nb::module_& module) {
   using fault::Monitor;
   using Shared = std::shared_ptr<Monitor>;
-  nb::class_<Monitor>(module, "Monitor")
+  nb::class_<Monitor> bound(module, "Monitor");
+  BindStore(bound);
+  bound.def_prop_ro("coordinator", &Monitor::coordinator)
       .def_static("alone",
                   [](std::string host, double timeout) {
                     return Monitor::Alone({0, {std::move(host)}, timeout});

@@ -19,48 +19,6 @@ namespace {
 
 namespace nb = nanobind;
 
-// Calls a Store of jaxcoll/_src/runtime/store.py, from any thread.
-class PythonStore final : public nccl::Store {
- public:
-  explicit PythonStore(nb::handle store) : store_(store) {
-    WithGil([&] { store_.inc_ref(); });
-  }
-  ~PythonStore() override {
-    WithGil([&] { store_.dec_ref(); });
-  }
-
-  void Put(const std::string& key, const std::string& value) override {
-    WithGil([&] { store_.attr("put")(key, nb::bytes(value.data(), value.size())); });
-  }
-
-  std::optional<std::string> TryGet(const std::string& key) override {
-    std::optional<std::string> text;
-    WithGil([&] {
-      const auto value = nb::cast<std::optional<nb::bytes>>(store_.attr("try_get")(key));
-      if (value) text.emplace(value->c_str(), value->size());
-    });
-    return text;
-  }
-
- private:
-  template <typename Function>
-  void WithGil(Function function) {
-    const nb::gil_scoped_acquire gil;
-    try {
-      function();
-    } catch (nb::python_error& error) {
-      // On the main thread this can be Ctrl-C, which must come again once the call has returned.
-      if (error.matches(PyExc_KeyboardInterrupt)) {
-        PyErr_SetInterrupt();
-      } else {
-        error.discard_as_unraisable(store_);
-      }
-    }
-  }
-
-  const nb::handle store_;
-};
-
 void CloseNccl() {
   if (const std::shared_ptr<NcclEngine> engine = GetNcclEngine()) engine->Close();
   SetNcclEngine(nullptr);
@@ -69,13 +27,12 @@ void CloseNccl() {
 void StartNccl(int rank, std::vector<std::string> hosts,
                const std::vector<std::pair<int, int>>& racks_and_hosts,
                const std::vector<int>& ordinals, const std::string& cache_directory, double timeout,
-               bool programs_wait, nb::handle store, std::shared_ptr<fault::Monitor> monitor) {
+               bool programs_wait, std::shared_ptr<fault::Monitor> monitor) {
   CloseNccl();  // The previous world's, if that could not tell when the other ranks had stopped.
   const nccl::Api* api;
   ThrowIfFailed(nccl::LoadApi(&api));  // Before the kernels take seconds to compile.
   NcclEngine::Options options{.job = {rank, std::move(hosts), timeout},
                               .monitor = std::move(monitor),
-                              .store = std::make_shared<PythonStore>(store),
                               .programs_wait = programs_wait};
   for (const auto& [rack, host] : racks_and_hosts) options.locations.push_back({rack, host});
   ThrowIfFailed(cuda::Gpu::Open(ordinals, &options.gpus, cache_directory));

@@ -59,21 +59,16 @@ Status NcclEngine::Join(nccl::GroupState& group) {
 }
 
 Status NcclEngine::ShareId(const nccl::GroupState& group, nccl::UniqueId* id) {
-  nccl::Store& store = *options_.store;
   const std::string key = "nccl id " + std::to_string(group.id);
   if (group.self == 0) {
     JAXCOLL_TRY(api_.Check(api_.ncclGetUniqueId(id)));
-    store.Put(key, {id->bytes, sizeof(*id)});
+    options_.monitor->Put(key, {id->bytes, sizeof(*id)});
     return {};
   }
   return Await(group, [&](bool* ready) {
-    const std::optional<std::string> value = store.TryGet(key);
+    const std::optional<std::string> value = options_.monitor->Get(key, 0);
     *ready = value && value->size() == sizeof(*id);
-    if (*ready) {
-      std::memcpy(id->bytes, value->data(), sizeof(*id));
-    } else {
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));  // All ranks ask one server.
-    }
+    if (*ready) std::memcpy(id->bytes, value->data(), sizeof(*id));
     return Status();
   });
 }

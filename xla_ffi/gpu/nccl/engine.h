@@ -7,7 +7,6 @@
 #include "core/communicator.h"
 #include "core/topology.h"
 #include "gpu/nccl/messenger.h"
-#include "gpu/nccl/store.h"
 #include "gpu/nccl/watchdog.h"
 #include "runtime/registry.h"
 
@@ -20,7 +19,6 @@ class NcclEngine final : public Engine {
     std::vector<Location> locations = {};  // By rank.
     std::vector<cuda::Gpu*> gpus = {};
     std::shared_ptr<fault::Monitor> monitor;
-    std::shared_ptr<nccl::Store> store;
     bool programs_wait = true;  // Without it, AwaitCalls does nothing.
   };
 

@@ -18,6 +18,7 @@ from jaxcoll import _native
 from jaxcoll._src.base.errors import JobError
 from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.runtime.members import Job
+from jaxcoll._src.runtime.network import auth
 
 _MFD_CLOEXEC = 1
 _NAME_BYTES = 16
@@ -85,7 +86,7 @@ def _hand_out(job: Job, purpose: str, file: int) -> None:
     deadline = time.monotonic() + job.settings.start_timeout
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(_address(name))
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(auth.BACKLOG)  # All connect before the first is accepted.
         listener.settimeout(job.settings.start_timeout)
         job.store.put(f"shared memory for {purpose} of rank {job.rank}", name + token)
         for rank in waiting:  # The store notices a rank that has died; accept() would not.

@@ -32,7 +32,7 @@ def start(job: Job) -> None:
     cache, waits = kernels.cache_directory(job.settings), job.settings.gpu_wait
     monitor = job.monitor.for_engine(job.hosts, job.settings)
     place = (job.rank, list(job.hosts), list(job.topology.locations))
-    arguments = (*place, ordinals, cache, job.settings.timeout, waits, job.store, monitor)
+    arguments = (*place, ordinals, cache, job.settings.timeout, waits, monitor)
     timeout = job.settings.start_timeout
     try:
         _on_every_rank(job, "could not start", lambda: _start_native(*arguments))

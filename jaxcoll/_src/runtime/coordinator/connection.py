@@ -6,10 +6,12 @@ import resource
 import socket
 from typing import Self, cast
 
+from jaxcoll._src.base.errors import JobError, tag
 from jaxcoll._src.runtime.coordinator.handshake import Hello
 from jaxcoll._src.runtime.network import interfaces, protocol
 
 _FLUSH_SECONDS = 5.0
+_SPARE_FILES = 64
 
 
 class Connection:
@@ -68,7 +70,17 @@ class Connection:
 
 
 def allow_many_files() -> None:
-    """Each rank holds three descriptors, and the usual limit is 1,024."""
+    """The usual limit is 1,024."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+
+
+def check_file_limit(needed: int, size: int) -> None:
+    """Without it, the ranks beyond the limit would only seem never to come."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limit < needed + _SPARE_FILES:
+        raise JobError(
+            f"the coordinator of {size} ranks needs {needed + _SPARE_FILES} open files, but may "
+            f"have only {limit}. Raise the hard limit (`ulimit -Hn`) on its host." + tag("usage")
+        )

@@ -18,7 +18,7 @@ from jaxcoll._src.base.errors import JobError, tag
 from jaxcoll._src.base.failure import read_tag
 from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.runtime.coordinator import handshake
-from jaxcoll._src.runtime.coordinator.connection import Connection
+from jaxcoll._src.runtime.coordinator.connection import Connection, check_file_limit
 from jaxcoll._src.runtime.coordinator.roster import Roster
 from jaxcoll._src.runtime.coordinator.service import Service
 from jaxcoll._src.runtime.faults import verdict_socket
@@ -40,6 +40,8 @@ class Coordinator:
         report: Callable[[str], None] = lambda text: None,
     ) -> None:
         """Without `hosts_service`, the program has started JAX's service itself."""
+        # A rank's connection, and then its copy or the three sockets of its way to JAX's service.
+        check_file_limit(size * (4 if hosts_service else 2), size)
         self.first_fault = ""
         self._listener = listener
         self._settings = settings
@@ -75,6 +77,7 @@ class Coordinator:
             handshake.LISTENER_ID,
             lambda connection, route: soon(self._accept, connection, route),
             lambda host: soon(self._note_wrong_key, host),
+            expected=self._roster.size,
         ):
             await self._serve_job()
 

@@ -28,6 +28,7 @@ def main(
     package = sys.modules["jaxcoll"] = types.ModuleType("jaxcoll")
     package.__path__ = package_path
     sys.path[:] = path
+    from jaxcoll._src.base.errors import JobError
     from jaxcoll._src.runtime.network import protocol
 
     parent = socket.socket(fileno=parent_fd)
@@ -40,6 +41,7 @@ def main(
         importlib.import_module(entry).serve(listener, parent, Settings(**settings), **arguments)
     except Exception as error:  # We have no stderr, so the worker reports it.
         text = f"the coordinator, which this process starts, failed: {error!r}. Check its jaxlib."
+        text = error.args[0] if isinstance(error, JobError) else text
         parent.sendall(protocol.encode_error(text) + b"\n")  # Unread after an earlier error.
     finally:
         os._exit(0)  # The service's destructor would wait for clients that are gone.

@@ -5,6 +5,8 @@ import collections
 from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.runtime.coordinator.handshake import Hello, Refusal
 
+_MAX_HOSTS_SHOWN = 16
+
 
 class Roster:
     def __init__(self, size: int) -> None:
@@ -70,7 +72,11 @@ class Roster:
         if absent := self.absent_ranks():
             return f"{name_ranks(absent)} did not join the job of {self.size} in time"
         counts = collections.Counter(worker.host for worker in self.workers)
-        came = ", ".join(f"{count} from {host}" for host, count in sorted(counts.items()))
+        # A host that has fewer than the others is the likeliest to have lost one.
+        fewest = sorted(counts, key=lambda host: (counts[host], host))[:_MAX_HOSTS_SHOWN]
+        came = ", ".join(f"{counts[host]} from {host}" for host in sorted(fewest))
+        if rest := len(counts) - len(fewest):
+            came += f", and at least as many from each of {rest} more hosts"
         missing = self.size - len(self.workers)
         return f"{missing} of {self.size} workers did not join the job in time (it has {came})"
 

@@ -4,10 +4,7 @@ import dataclasses
 import math
 
 from jaxcoll._src.base.naming import name_ranks
-from jaxcoll._src.runtime.elastic import messages
 from jaxcoll._src.runtime.elastic.messages import Hello, Mark, Ready, Vote
-
-_MAX_OPEN_EXCHANGES = 16
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,18 +53,6 @@ class Generation:
     def __post_init__(self) -> None:
         self.ranks = {worker: rank for rank, worker in enumerate(self.workers)}
         self.hosts = [worker.host for worker in self.workers]
-        self._offers: dict[str, dict[int, str]] = {}
 
     def name(self, *ranks: int) -> str:
         return name_ranks(ranks, self.hosts)
-
-    def collect(self, rank: int, key: str, value: str) -> list[str] | None:
-        """Gives every rank's value, once all have come."""
-        offers = self._offers.setdefault(key, {})
-        if len(self._offers) > _MAX_OPEN_EXCHANGES:
-            raise messages.Malformed
-        offers[rank] = value
-        if len(offers) < len(self.workers):
-            return None
-        del self._offers[key]
-        return [offers[each] for each in range(len(offers))]

@@ -307,17 +307,12 @@ class Member:
                     self._welcome = message
                     channel.set_timeout(message.heartbeat_timeout)
                 case m.Start() if self._welcome and self._id in message.workers:
-                    instance = self._welcome.instance
-                    self._newest = Generation(message, self._id, instance, channel, self.settings)
+                    self._newest = Generation(message, self._id, channel, self.settings)
                     self._barred_from = []
                     self._peers.forget_outcomes()
-                case m.Put() | m.Offers() | m.Abort():
-                    if generation is None or generation.start.generation != message.generation:
-                        return
-                    if isinstance(message, m.Abort):
+                case m.Abort():
+                    if generation and generation.start.generation == message.generation:
                         generation.abort(message.text)
-                    else:
-                        generation.store.receive(message)
                 case m.Barred():
                     _log.warning("jaxcoll: this worker is left out until it reaches the others.")
                     self._barred_from = message.workers

@@ -97,7 +97,7 @@ class Membership:
         if worker.hello is None:
             raise m.Malformed
         match message:
-            case m.Vote() | m.Put() | m.Offer() | m.Unreachable():
+            case m.Vote() | m.Unreachable():
                 generation = self._generation
                 is_current = message.generation == generation.number and not generation.is_over
                 if is_current and worker in generation.ranks:
@@ -233,11 +233,6 @@ class Membership:
             case m.Vote():
                 generation.votes[rank] = message
                 self._count_votes()
-            case m.Put():
-                self._tell_members(message)
-            case m.Offer():
-                if (values := generation.collect(rank, message.key, message.value)) is not None:
-                    self._tell_members(m.Offers(generation.number, message.key, values))
             case m.Unreachable():
                 for other in set(message.ranks) & set(range(len(generation.workers))) - {rank}:
                     generation.workers[rank].cut_from.add(generation.workers[other].id)

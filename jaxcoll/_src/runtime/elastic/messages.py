@@ -5,7 +5,6 @@ A message is one line of JSON. A zero byte, anywhere, is a heartbeat.
 
     worker: Hello                      coordinator: Welcome
     worker: Ready                      coordinator, once the members have all said so: Start
-    workers: Put, Offer                coordinator: Put, Offers         (the generation's store)
     workers: Vote, for each step       coordinator: Commit, or Abort, and then workers: Ready
 
 Raise VERSION in network/protocol.py with any change.
@@ -86,13 +85,6 @@ class Vote(Message):
 
 
 @_message
-class Offer(Message):
-    generation: int
-    key: str
-    value: str
-
-
-@_message
 class Unreachable(Message):
     generation: int
     ranks: list[int]
@@ -117,16 +109,6 @@ class Reconnecting(Message):
     """The end of this connection does not mean that the worker has died."""
 
 
-# From both.
-
-
-@_message
-class Put(Message):
-    generation: int
-    key: str
-    value: str
-
-
 # From the coordinator.
 
 
@@ -145,13 +127,6 @@ class Start(Message):
     holders: list[int]  # The ranks that have the state.
     mark: Mark | None  # None until the founders have agreed on a state.
     news: Text  # Why the members have changed.
-
-
-@_message
-class Offers(Message):
-    generation: int
-    key: str
-    values: list[str]
 
 
 @_message

@@ -14,44 +14,41 @@ from jaxcoll._src.runtime.coordinator import handshake
 from jaxcoll._src.runtime.elastic import messages, service
 from jaxcoll._src.runtime.elastic.channel import Channel
 from jaxcoll._src.runtime.elastic.peers import Peers
-from jaxcoll._src.runtime.elastic.store import GenerationStore
 from jaxcoll._src.runtime.faults.monitor import FaultMonitor
 from jaxcoll._src.runtime.members import Job
 from jaxcoll._src.runtime.network import auth, identity, interfaces
-from jaxcoll._src.runtime.store import LocalStore
+from jaxcoll._src.runtime.store import LocalStore, SharedStore
 from jaxcoll._src.runtime.world import World
 
 _BETWEEN_WORLDS = "while the members of an elastic job change. Make calls only in its step."
 
 
 class Generation:
-    """One that this worker is a member of. `abort` and `store.receive` serve any thread."""
+    """One that this worker is a member of. `abort` serves any thread."""
 
     def __init__(
-        self, start: messages.Start, id: int, instance: str, channel: Channel, settings: Settings
+        self, start: messages.Start, id: int, channel: Channel, settings: Settings
     ) -> None:
         self.start = start
         self.mark, self.holders = start.mark, start.holders  # These follow the commits.
         self.rank = start.workers.index(id)
         self.is_open = False
         self.aborted_because: str | None = None
-        self.store = GenerationStore(
-            instance, start.generation, settings.start_timeout, channel.send, self._reason_to_stop
-        )
         self._id, self._channel = id, channel
         self._settings = dataclasses.replace(settings, rank=self.rank, size=len(start.workers))
         self._monitor = FaultMonitor(None)
         self._aborting = threading.Lock()
+        self._store: SharedStore | None = None
         self._world: World | None = None
 
     def open(self, peers: Peers) -> None:
         """Makes its world the current one, and starts the engine."""
         number, rank, settings = self.start.generation, self.rank, self._settings
-        self._connect_monitor()
+        monitor = self._connect_monitor()
+        store = self._store = SharedStore(monitor, settings, self._reason_to_stop)
         route = self._channel.route
-        job = members.introduce(number, rank, settings, self.store, self._monitor, route, None)
-        assert self._monitor.connection is not None
-        self._monitor.connection.set_hosts(job.hosts)
+        job = members.introduce(number, rank, settings, store, self._monitor, route, None)
+        monitor.set_hosts(job.hosts)
         peers.meet(job, self.start.workers)
         self._world = _install(job)
         self._world.start("cpu")
@@ -66,7 +63,6 @@ class Generation:
             self.aborted_because = self.aborted_because or why
             if self._monitor.connection:
                 self._monitor.connection.abort(why)
-        self.store.wake()
 
     def fault(self, step: str = "the step") -> str | None:
         found = self._monitor.first_fault(step)
@@ -99,9 +95,12 @@ class Generation:
                 late_fault = error
         with self._aborting:
             self._monitor.connection = None
+        if self._store:
+            self._store.close()
+            self._store = None
         return late_fault
 
-    def _connect_monitor(self) -> None:
+    def _connect_monitor(self) -> _native.Monitor:
         channel, size = self._channel, len(self.start.workers)
         key, route = handshake.key(self._settings), service.route(self._id, self.start.generation)
         connection = auth.connect(channel.peer, key, route, channel.timeout)
@@ -112,6 +111,7 @@ class Generation:
             self._monitor.connection = monitor
         if self.aborted_because:
             self.abort(self.aborted_because)
+        return monitor
 
     def _reason_to_stop(self, step: str) -> JaxcollError | None:
         fault = self.fault(step)
@@ -137,7 +137,6 @@ def _install(job: Job, *, is_warm_up: bool = False) -> World:
         rank=job.rank,
         size=job.size,
         settings=job.settings,
-        store=job.store,
         monitor=job.monitor,
         backends={"cpu": backend.make_all()["cpu"]},  # Accelerators go through host memory.
         meet=lambda _: job,

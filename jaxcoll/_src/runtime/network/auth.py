@@ -19,6 +19,7 @@ from typing import NamedTuple, Self
 
 HANDSHAKE_SECONDS = 10.0
 MAX_UNPROVEN = 128  # Connections in each of the handshake's two steps. One more closes the oldest.
+BACKLOG = 1 << 20  # The kernel lowers it to its limit. SOMAXCONN is only 128 in some Pythons.
 
 _PROTOCOL = b"jaxcoll\x01"
 _HELLO = struct.Struct("<8s3Q32s")  # The protocol, the route and a nonce. Their MAC follows.
@@ -54,7 +55,7 @@ def listen(host: str, ports: tuple[int, int] | None) -> socket.socket:
             return socket.create_server(
                 (host, port),
                 family=socket.AF_INET6 if ":" in host else socket.AF_INET,
-                backlog=socket.SOMAXCONN,
+                backlog=BACKLOG,
                 dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6(),
             )
         except OSError as error:
@@ -144,6 +145,8 @@ class Listener:
 
     That thread calls `on_accept` with each proven connection, which does not block, and
     `on_refusal` with the address of a connector that has another key. Neither may wait.
+
+    `expected` connectors may all come at once, and so add to the limit on unproven connections.
     """
 
     def __init__(
@@ -153,10 +156,13 @@ class Listener:
         target: int,
         on_accept: Callable[[socket.socket, Route], object],
         on_refusal: Callable[[str], object] = lambda host: None,
+        *,
+        expected: int = 0,
     ) -> None:
         self.port: int = listener.getsockname()[1]
         self._listener, self._key, self._target = listener, key, target
         self._on_accept, self._on_refusal = on_accept, on_refusal
+        self._max_unproven = MAX_UNPROVEN + expected
         # Apart, so that silent connections cannot crowd out one that has sent a true hello.
         self._silent: dict[_Client, _Client] = {}
         self._challenged: dict[bytes, _Client] = {}  # By its hello.
@@ -193,6 +199,7 @@ class Listener:
         return [*self._silent.values(), *self._challenged.values()]
 
     def _run(self) -> None:
+        next_tick = 0.0
         while True:
             timeout = _TICK_SECONDS if self._silent or self._challenged else None
             ready = {key.fileobj: key.data for key, _ in self._selector.select(timeout)}
@@ -203,10 +210,11 @@ class Listener:
                     self._serve(client)
             if self._listener in ready:
                 self._accept()
-            now = time.monotonic()
-            for client in self._clients():
-                if client.deadline < now:
-                    self._drop(client)
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + _TICK_SECONDS
+                for client in self._clients():
+                    if client.deadline < now:
+                        self._drop(client)
 
     def _accept(self) -> None:
         # Few at a time, so that each client is polled several times before it is the oldest.
@@ -225,7 +233,7 @@ class Listener:
             client = _Client(connection, address[0], time.monotonic() + HANDSHAKE_SECONDS)
             self._selector.register(connection, selectors.EVENT_READ, client)
             self._silent[client] = client
-            if len(self._silent) > MAX_UNPROVEN:
+            if len(self._silent) > self._max_unproven:
                 self._drop(next(iter(self._silent)))
 
     def _serve(self, client: _Client) -> None:
@@ -259,7 +267,7 @@ class Listener:
             raise _Closed
         client.received, client.hello, client.challenge = b"", hello, os.urandom(32)
         self._challenged[hello] = self._silent.pop(client)
-        if len(self._challenged) > MAX_UNPROVEN:
+        if len(self._challenged) > self._max_unproven:
             self._drop(next(iter(self._challenged.values())))
         client.connection.send(client.challenge)  # A new socket has room for the whole handshake.
 

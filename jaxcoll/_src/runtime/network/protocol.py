@@ -12,7 +12,7 @@ import ipaddress
 import json
 from typing import Any
 
-VERSION = 6
+VERSION = 7
 MAX_LINE_BYTES = 8192
 MAX_RANKS = 1 << 20
 HEARTBEAT_SECONDS = 1.0  # These two are as in xla_ffi/fault/.
