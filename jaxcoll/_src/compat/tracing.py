@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import config, core, dispatch, mesh, sharding_impls
+from jax._src.interpreters import batching
 from jax._src.lax import lax
 from jax.interpreters import partial_eval
 
@@ -91,6 +92,13 @@ def outside_mesh() -> Iterator[None]:
         jax.sharding.use_abstract_mesh(mesh.empty_abstract_mesh),
     ):
         yield
+
+
+def batch(function: Callable[..., Any], operands: Any, dims: Any, axis_data: Any) -> Any:
+    """As a batching rule: the results, and the batch's axis in each, or None where it has none."""
+    vmap: Any = jax.vmap
+    mapped = vmap(function, tuple(dims), batching.infer, spmd_axis_name=axis_data.spmd_name)
+    return mapped(*operands)
 
 
 def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:

@@ -4,6 +4,7 @@
 #include "bindings/xla/copy_handler.h"
 #include "bindings/xla/fail_handler.h"
 #include "bindings/xla/handlers.h"
+#include "bindings/xla/kernel_handlers.h"
 #include "core/call.h"
 #include "core/group.h"
 #include "core/source_lines.h"
@@ -27,6 +28,13 @@ NB_MODULE(_native, module) {
   module.def("fail_handler", [] { return nb::capsule(FailHandler()); });
   module.def("bytes_sent", [] { return bytes_sent.load(); });
   module.def("copy_handler", [] { return nb::capsule(CopyHandler()); });
+  module.def("kernel_handlers", [] {
+    nb::dict handlers;
+    for (const auto& [name, handler] : KernelHandlers()) {
+      handlers[name.c_str()] = nb::capsule(handler);
+    }
+    return handlers;
+  });
   module.def("catch_sigterm", CatchSigterm);
   module.def("set_running_job", [](u32 generation, int size) {
     running_job.generation.store(generation);

@@ -61,4 +61,8 @@ IeeeArithmetic::IeeeArithmetic() : saved_(FloatControl()) {
 
 IeeeArithmetic::~IeeeArithmetic() { SetFloatControl(saved_); }
 
+FlushToZero::FlushToZero() : saved_(FloatControl()) { SetFloatControl(saved_ | kFlushToZero); }
+
+FlushToZero::~FlushToZero() { SetFloatControl(saved_); }
+
 }  // namespace jaxcoll

@@ -41,6 +41,9 @@ struct Swap {
   const std::byte* also_from = nullptr;
 };
 
+struct LowRankKernels;
+struct TopKKernels;
+
 struct Kernels {
   const char* instruction_set;
   void (*reduce)(const Reduction&);
@@ -54,6 +57,8 @@ struct Kernels {
   u64 (*pack_sums)(const float* from, u64 count, std::byte* to, u64 room);
   u64 (*unpack_sums)(const std::byte* from, u64 bytes, u64 count, float* to);
   const CodecKernels& codec;
+  const LowRankKernels& low_rank;
+  const TopKKernels& top_k;
 };
 
 // Those that this processor can run, best first. All give the same bits.
@@ -67,6 +72,18 @@ class IeeeArithmetic {
   IeeeArithmetic();
   ~IeeeArithmetic();
   IeeeArithmetic(const IeeeArithmetic&) = delete;
+
+ private:
+  u64 saved_;
+};
+
+// The opposite, for kernels that stand in for XLA's own code. XLA may call those on our threads
+// too.
+class FlushToZero {
+ public:
+  FlushToZero();
+  ~FlushToZero();
+  FlushToZero(const FlushToZero&) = delete;
 
  private:
   u64 saved_;

@@ -11,6 +11,8 @@ void Narrow(DType dtype, const float* from, u64 count, std::byte* to);
 u64 PackSums(const float* from, u64 count, std::byte* to, u64 room);
 u64 UnpackSums(const std::byte* from, u64 bytes, u64 count, float* to);
 extern const CodecKernels kCodecKernels;
+extern const LowRankKernels kLowRankKernels;
+extern const TopKKernels kTopKKernels;
 
 extern const Kernels kKernels;
 const Kernels kKernels = {
@@ -23,6 +25,8 @@ const Kernels kKernels = {
     .pack_sums = PackSums,
     .unpack_sums = UnpackSums,
     .codec = kCodecKernels,
+    .low_rank = kLowRankKernels,
+    .top_k = kTopKKernels,
 };
 
 }  // namespace jaxcoll::JAXCOLL_ISA
