@@ -20,7 +20,8 @@ class Program(NamedTuple):
 def around_execution(run: Callable[[Program, Callable[[], Any]], Any]) -> None:
     """`run` gets each program with effects that is compiled from now on, and a function to run it.
 
-    Such a program never takes JAX's fast dispatch, also if it was compiled ahead of time.
+    It gets every run, also of a program that was compiled ahead of time. The exception is one with
+    no callback and only the effects of process mode, which soon takes `fast_dispatch.py`.
     """
     base: Any = pxla.ExecuteReplicated
 

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from jaxcoll._src.base.errors import UsageError
-from jaxcoll._src.compat import compilation, effects, loops, tracing
+from jaxcoll._src.compat import compilation, effects, fast_dispatch, loops, tracing
 from jaxcoll._src.core.call_spec import CallSpec, Collective, Leaves
 from jaxcoll._src.lowering import dispatch, in_place, linking
 from jaxcoll._src.primitives import eager
@@ -21,6 +21,7 @@ Apply = Callable[[Leaves, CallSpec], Leaves]
 compilation.before_compiling(in_place.alias_dead_operands)  # This one runs second.
 compilation.before_compiling(linking.link)
 loops.mend_batched_while()
+fast_dispatch.install()
 
 
 def define(collective: Collective) -> Apply:

@@ -15,7 +15,7 @@ from types import FrameType
 import jax
 
 from jaxcoll import _native
-from jaxcoll._src.compat import distributed, effects
+from jaxcoll._src.compat import distributed, program_order
 
 _IDLE_SHARE = 0.05  # Of a core. Our own threads and JAX's use less while all wait.
 _PAUSE_SECONDS = 5.0  # A longer gap between samples means that this process was stopped.
@@ -87,7 +87,7 @@ def has_several_callers() -> bool:
 
     Of those that have made none, a daemon and a pool's idle worker are taken to make none.
     """
-    callers = {threading.main_thread().ident, *effects.calling_threads.copy()}
+    callers = {threading.main_thread().ident, *program_order.calling_threads.copy()}
     threads = [thread for thread in threading.enumerate() if thread.ident in callers]
     others = {t.ident for t in threading.enumerate() if not t.daemon} - callers
     frames = sys._current_frames() if others else {}
