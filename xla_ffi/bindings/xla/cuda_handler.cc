@@ -1,3 +1,4 @@
+#include "bindings/xla/current_engine.h"
 #include "bindings/xla/decode_message.h"
 #include "bindings/xla/handlers.h"
 #include "gpu/nccl/engine.h"
@@ -5,12 +6,6 @@
 
 namespace jaxcoll {
 namespace {
-
-// Never destroyed: XLA's threads may still be in a call while the process exits.
-struct Current {
-  std::mutex mutex;
-  std::shared_ptr<NcclEngine> engine;
-}& current = *new Current;
 
 // By the stream's context, which holds however XLA numbers the devices that it has been given.
 Status FindDevice(const NcclEngine* engine, cuda::Stream stream, int* device) {
@@ -143,13 +138,9 @@ void* CudaMessageHandler() { return reinterpret_cast<void*>(kCudaMessageHandler)
 void* WaitHandler() { return reinterpret_cast<void*>(kWaitHandler); }
 
 void SetNcclEngine(std::shared_ptr<NcclEngine> engine) {
-  const std::lock_guard lock(current.mutex);
-  current.engine.swap(engine);  // The old one is freed after the lock is.
+  CurrentEngine<NcclEngine>::Set(std::move(engine));
 }
 
-std::shared_ptr<NcclEngine> GetNcclEngine() {
-  const std::lock_guard lock(current.mutex);
-  return current.engine;
-}
+std::shared_ptr<NcclEngine> GetNcclEngine() { return CurrentEngine<NcclEngine>::Get(); }
 
 }  // namespace jaxcoll

@@ -1,5 +1,6 @@
 #include "bindings/xla/message_handler.h"
 
+#include "bindings/xla/current_engine.h"
 #include "bindings/xla/decode_message.h"
 #include "bindings/xla/outcome.h"
 #include "bindings/xla/warm_up.h"
@@ -12,12 +13,6 @@ namespace {
 
 // Going to another thread costs a wake-up, a few percent of a call this long.
 constexpr u64 kLongMessageBytes = 8 << 20;
-
-// Never destroyed: XLA's threads may still be in a call while the process exits.
-struct CurrentMessageEngine {
-  std::mutex mutex;
-  std::shared_ptr<MessageEngine> engine;
-}& current_messages = *new CurrentMessageEngine;
 
 struct PendingMessage {
   MessageDecoder decoder;
@@ -75,13 +70,9 @@ XLA_FFI_DEFINE_HANDLER(kMessageHandler, HandleMessage,
 void* MessageHandler() { return reinterpret_cast<void*>(kMessageHandler); }
 
 void SetMessageEngine(std::shared_ptr<MessageEngine> engine) {
-  const std::lock_guard lock(current_messages.mutex);
-  current_messages.engine.swap(engine);  // The old one is freed after the lock is.
+  CurrentEngine<MessageEngine>::Set(std::move(engine));
 }
 
-std::shared_ptr<MessageEngine> GetMessageEngine() {
-  const std::lock_guard lock(current_messages.mutex);
-  return current_messages.engine;
-}
+std::shared_ptr<MessageEngine> GetMessageEngine() { return CurrentEngine<MessageEngine>::Get(); }
 
 }  // namespace jaxcoll
