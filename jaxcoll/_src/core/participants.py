@@ -108,6 +108,13 @@ class Participants:
             return table[self.index()]
         return jnp.asarray(table)[self.index()]
 
+    def group_numbers(self) -> np.ndarray:
+        """For each participant, its group's index in `partition`."""
+        numbers = np.empty(self.count, np.int32)
+        for number, group in enumerate(self.partition):
+            numbers[list(group)] = number
+        return numbers
+
     def own_group_size(self) -> Any:
         if self.is_even:
             return self.group_size

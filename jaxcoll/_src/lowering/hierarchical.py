@@ -6,7 +6,7 @@ counterparts in the other units. A value then leaves a unit only once.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -117,11 +117,12 @@ def _reduce_scatter(calls: Primitives, leaves: Leaves, spec: CallSpec, levels: L
 
 def _members_of_grid(who: Participants, levels: Levels) -> Any:
     """At [place in a unit, unit], the index in this participant's group of the member there."""
-    grids: dict[int, Sequence[Sequence[int]]] = {}
-    for group in map(list, who.partition):
-        lines = [peers for peers in levels.outer.partition if peers[0] in group]
-        grids |= dict.fromkeys(group, tuple([group.index(peer) for peer in line] for line in lines))
-    return who.look_up([grids[index] for index in range(who.count)])
+    numbers = who.group_numbers()
+    places = {member: place for group in who.partition for place, member in enumerate(group)}
+    grids: list[list[list[int]]] = [[] for _ in who.partition]
+    for peers in levels.outer.partition:
+        grids[numbers[peers[0]]].append([places[peer] for peer in peers])
+    return jnp.asarray(grids)[who.look_up(numbers)]
 
 
 def _allreduce_through_leaders(

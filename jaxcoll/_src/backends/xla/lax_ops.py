@@ -88,10 +88,8 @@ def ppermute(leaves: Leaves, spec: CallSpec) -> Leaves:
 
 def own_group_mask(who: Participants) -> Any:
     """For each participant, whether it is in this one's group."""
-    together = np.zeros((who.count, who.count), bool)
-    for group in who.partition:
-        together[np.ix_(group, group)] = True
-    return who.look_up(together)
+    numbers = who.group_numbers()
+    return jnp.asarray(numbers) == who.look_up(numbers)
 
 
 def _sum(x: Any, who: Participants) -> Any:

@@ -16,7 +16,9 @@ from jaxcoll._src.core.process_group import Group
 from jaxcoll._src.ops import trees
 from jaxcoll._src.ops.gather import allgather
 from jaxcoll._src.ops.trees import Tree
+from jaxcoll._src.runtime import world
 from jaxcoll._src.training.optax import ownership
+from jaxcoll._src.training.optax.spread import spread, take_row
 
 # The version is a key and not a value, so that it can be checked under jit, and so that a
 # checkpoint library refuses to restore one format into another.
@@ -26,6 +28,7 @@ _FORMAT = f"{_FORMAT_PREFIX}1"
 # The leaves of these fields have a row for each participant.
 _OWED_FIELDS = ("residuals", "sums")  # Gradients that have yet to reach the model.
 _LOCAL_FIELD = "local_state"
+_MAX_COPIED_BYTES = 1 << 30  # Of the other processes' rows, unless gather_state is told to.
 _VALUES = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | int | float
 
 
@@ -93,11 +96,20 @@ def state_specs(state: Any, axis_name: AxisName) -> Any:
     return structure.unflatten(split if i in rows else PartitionSpec() for i in range(len(leaves)))
 
 
-def gather_state(state: Tree, *, group: Group | None = None) -> Tree:
-    """For a checkpoint in process mode: the state with every process's rows, in NumPy arrays.
+def gather_state(state: Tree, *, group: Group | None = None, sharded: bool | None = None) -> Tree:
+    """For a checkpoint in process mode: the state with every process's rows.
 
-    Every process calls it, or every member of the transformation's `group`, outside `jit`. All get
-    the same. `resize_state` undoes it.
+    Every process calls it outside `jit`, and all get the same. `resize_state` undoes it. Orbax
+    stores both forms of the result alike, and restores a checkpoint into either.
+
+    Args:
+      state: Any pytree that holds an optimiser's state.
+      group: That of `allreduce_gradients`, whose members are then the processes.
+      sharded: With True, the rows are in `jax.Array`s of which each process holds only its own
+        row, so they take the memory of one model, and Orbax writes them from all processes. With
+        False they are in NumPy arrays, which any library can save, but each process holds all
+        of them. By default they are sharded if the other processes' rows exceed 1 GiB, unless the
+        job is elastic. All other leaves are NumPy arrays.
     """
     leaves, structure, states = _find_states("gather_state", state)
     for each in states:
@@ -111,9 +123,32 @@ def gather_state(state: Tree, *, group: Group | None = None) -> Tree:
                     f"gather_state got a state that holds the rows of {len(leaves[index])} "
                     "participants already. Save it as it is."
                 )
-            with user_call.describe("gather_state"):
-                leaves[index] = _to_numpy(allgather(leaves[index], tiled=True, group=group))
-    return structure.unflatten(map(_to_numpy, leaves))
+    indices = [index for each in states for index in each.rows]
+    with user_call.describe("gather_state"):
+        gathered = _gather_rows([leaves[index] for index in indices], group, sharded)
+    whole = dict(zip(indices, gathered, strict=True))
+    return structure.unflatten(
+        whole[index] if index in whole else _to_numpy(leaf) for index, leaf in enumerate(leaves)
+    )
+
+
+def _gather_rows(own_rows: list[Any], group: Group | None, sharded: bool | None) -> list[Any]:
+    if not own_rows:
+        return []
+    who, is_elastic = resolve("gather_state", None, group=group), world.latest().is_elastic
+    if sharded is None:
+        copied = (who.count - 1) * sum(row.nbytes for row in own_rows)
+        sharded = copied > _MAX_COPIED_BYTES and not is_elastic
+    if not sharded:
+        return [_to_numpy(allgather(row, tiled=True, group=group)) for row in own_rows]
+    if is_elastic:
+        raise UsageError(
+            "gather_state got sharded=True, but in an elastic job no array spans the workers. "
+            "Leave it out."
+        )
+    # It carries no data, but fails if the processes' shapes differ.
+    jax.block_until_ready(allgather([row[:0] for row in own_rows], group=group))
+    return spread(own_rows, who)
 
 
 def resize_state(
@@ -150,12 +185,14 @@ def resize_state(
 
     def resize(rows: Any, is_summed: bool) -> Any:
         if len(rows) == count:
-            return rows[who.index()][None] if who else rows
+            return take_row(rows, who.index()) if who else rows
         share = rows.sum(0, keepdims=True) / (count if is_summed else len(rows))
-        return share.repeat(participants or 1, 0)
+        return share.repeat(participants, 0) if participants else take_row(share, 0)
 
     def take_in_turn(rows: Any) -> Any:
-        return rows[(np.array([who.index()]) if who else np.arange(count)) % len(rows)]
+        return (
+            take_row(rows, who.index() % len(rows)) if who else rows[np.arange(count) % len(rows)]
+        )
 
     new_owner = ownership.NO_OWNER if participants else ownership.this_process()
     leaves, structure, states = _find_states("resize_state", state)
