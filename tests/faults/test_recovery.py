@@ -1,4 +1,4 @@
-"""What docs/recovery.md promises, with its code and its example."""
+"""What docs/reference/faults.md promises, with its code and its example."""
 
 import re
 import signal
@@ -100,7 +100,7 @@ LOOP = """
     from pages import blocks_of
     from processes import status_of_terminated_child
 
-    stopping_loop, keeping_loop = blocks_of("docs/recovery.md")
+    stopping_loop, keeping_loop = blocks_of("docs/reference/faults.md")
     jaxcoll.init()
     mesh, rank = jaxcoll.mesh(), jaxcoll.rank()
     step, steps, state = 0, 100, jaxcoll.replicate(np.zeros(4096, np.float32), mesh)

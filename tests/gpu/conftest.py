@@ -1,4 +1,4 @@
-"""Tests of the nccl engine. Only test_hardware.py needs a GPU; docs/gpu.md says how to run them."""
+"""Tests of the nccl engine. Only test_hardware.py needs a GPU; `make test-gpu` runs them."""
 
 import os
 

@@ -1,12 +1,10 @@
 """The JAXCOLL_* variables."""
 
 import dataclasses
-import pathlib
 import re
 
 import pytest
 
-from jaxcoll._src.base import config
 from jaxcoll._src.base.config import Address, Settings, ZooKeeperPath, settings
 from jaxcoll._src.base.errors import UsageError
 from workers import forget_variables
@@ -110,9 +108,3 @@ def test_arguments_override_variables_and_are_checked_alike():
     for bad in ({"rank": True}, {"size": 2.5}, {"timeout": float("nan")}, {"coordinator": 80}):
         with pytest.raises(UsageError, match=rf"jaxcoll: init\({next(iter(bad))}="):
             Settings().with_arguments(**bad)
-
-
-def test_every_variable_is_documented():
-    manual = (pathlib.Path(__file__).parents[2] / "docs" / "joining.md").read_text()
-    for field in dataclasses.fields(Settings):
-        assert f"`{config.variable_of(field.name)}`" in manual

@@ -1,5 +1,5 @@
 // UCX and NVIDIA's libraries are opened at run time, so that one build serves CUDA 12, CUDA 13 and
-// machines with none of them. docs/dependencies.md says why we do not use their headers.
+// machines with none of them. CONTRIBUTING.md says why we do not use their headers.
 #pragma once
 
 #include <initializer_list>

@@ -1,4 +1,4 @@
-// A rank's record as text, in the format of docs/tracing.md, which
+// A rank's record as text, in the format of docs/reference/tracing.md, which
 // jaxcoll/_src/cli/trace/records.py reads.
 #pragma once
 

@@ -1,4 +1,4 @@
-"""Reads the files that ranks save. docs/tracing.md gives the format."""
+"""Reads the files that ranks save. docs/reference/tracing.md gives the format."""
 
 import contextlib
 import dataclasses

@@ -1,6 +1,6 @@
-"""Runs the Python code of README.md and docs/, as it stands there.
+"""Runs the fragments of Python in docs/, as they stand there. test_sessions.py runs whole programs.
 
-A page's code may use the names of the fixture `names`. A page with no test of its own is just run.
+A fragment may use the names of the fixture `names`.
 """
 
 import jax
@@ -11,17 +11,16 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import PartitionSpec as P
 
-import forks
 import jaxcoll
-import needs
 from pages import ROOT, blocks_of
 
-TESTED_BY_NAME = {
-    *("README.md", "docs/api.md", "docs/compression.md"),
-    *("docs/error_feedback.md", "docs/joining.md"),
-    "docs/local_steps.md",
-    "docs/migrating.md",  # In conformance/test_recipes.py.
-    "docs/recovery.md",  # In test_recovery.py.
+TESTED_HERE = {
+    *("guides/elastic", "guides/mpi", "guides/training"),
+    *("reference/calls", "reference/compression", "reference/messages", "reference/optimizer"),
+}
+TESTED_ELSEWHERE = {
+    "reference/faults",  # In faults/test_recovery.py.
+    "reference/migrating",  # In conformance/test_recipes.py.
 }
 
 
@@ -55,34 +54,49 @@ def assert_close(actual, expected, fraction):
         np.testing.assert_allclose(ours, theirs, atol=fraction * np.abs(theirs).max())
 
 
-def test_every_other_page_runs(names):
-    pages = {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md")}
-    for page in sorted(pages - TESTED_BY_NAME):
-        own = dict(names)
-        for block in blocks_of(page):
-            run(block, own)
+def test_every_page_with_fragments_has_a_test():
+    pages = [page.relative_to(ROOT / "docs") for page in ROOT.glob("docs/**/*.md")]
+    found = {str(page.with_suffix("")) for page in pages if blocks_of(f"docs/{page}")}
+    assert found == TESTED_HERE | TESTED_ELSEWHERE
+    assert not blocks_of("README.md")
 
 
-def test_readme(names):
-    for block in blocks_of("README.md"):
-        run(block, names)
-    inputs = names["params"], names["batch"]
-    assert_close(names["gradients"](*inputs), jax.value_and_grad(names["loss"])(*inputs), 0.03)
+def test_training(names):
+    on_a_mesh, local_steps = blocks_of("docs/guides/training.md")
+    params, batch, loss = names["params"], names["batch"], names["loss"]
+    run(on_a_mesh, names)
+    assert_close((names["value"], names["grads"]), jax.value_and_grad(loss)(params, batch), 0.03)
+
+    optimizer = run(local_steps, names)["optimizer"]
+
+    @jax.jit
+    def step(params, state):
+        updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    trained, state = params, optimizer.init(params)
+    for _ in range(20):
+        trained, state = step(trained, state)
+    assert loss(trained, batch) < loss(params, batch)
 
 
-def test_api(names):
-    named, ragged, experts = blocks_of("docs/api.md")
+def test_mpi(names):
+    (block,) = blocks_of("docs/guides/mpi.md")
+    run(block, names)
+    assert (names["total"], names["report"]) == (1, {"energy": 0.5})
+
+
+def test_elastic(names):
+    (block,) = blocks_of("docs/guides/elastic.md")
+    state, loss, batch = run(block, names)["state"], names["loss"], names["batch"]
+    assert state["step"] == 10
+    assert loss(state["params"], batch) < loss(names["params"], batch)
+
+
+def test_calls(names):
+    named, experts, reduce = blocks_of("docs/reference/calls.md")
     assert run(named, names)["total"] == 1
     count = jax.device_count()
-
-    def exchange(x):
-        run(ragged, names, x=x, length=1, lengths=jnp.ones(count, int))
-        return names["rows"][None], names["counts"][None]
-
-    x = np.arange(count * count, dtype=np.float32)
-    rows, counts = on_devices(exchange, x)
-    np.testing.assert_array_equal(rows, np.pad(x.reshape(count, -1).T, [(0, 0), (0, 256 - count)]))
-    assert (counts == 1).all()
 
     def layer(x):
         given = {"x": x, "lengths": jnp.ones(count, int), "capacity": count - 1}
@@ -92,25 +106,33 @@ def test_api(names):
     is_kept = np.arange(count * count)[:, None] < count * (count - 1)
     assert_close(on_devices(layer, x), 2 * x * is_kept, 0.07)
 
-
-def test_compression(names):
-    reduce, choose = blocks_of("docs/compression.md")
-    params = names["params"]
-
     @jax.jit
     @jax.shard_map(mesh=jaxcoll.mesh(), in_specs=(P(), P("data")), out_specs=P())
     def average(params, batch):
         return run(reduce, dict(names), params=params, batch=batch)["grads"]
 
-    inputs = params, names["batch"]
+    inputs = names["params"], names["batch"]
     assert_close(average(*inputs), jax.grad(names["loss"])(*inputs), 0.02)
+
+
+def test_messages(names):
+    rooted, derivatives = blocks_of("docs/reference/messages.md")
+    run(rooted, names)
+    assert (names["field"].shape, names["tile"].shape, names["offset"]) == ((1, 4, 8), (4, 8), 0)
+    run(derivatives, names)
+    assert (names["copies"], names["shared"]) == (2, 2)
+
+
+def test_compression(names):
+    (choose,) = blocks_of("docs/reference/compression.md")
+    params = names["params"]
 
     class Choices(dict):
         def __setitem__(self, name, value):
             chosen.append(value)
 
     chosen = []
-    exec(choose, {**names, "Int4": jaxcoll.compression.Int4}, Choices())
+    exec(choose, names, Choices())
     tree = {"body": params["body"], "head": {"bias": params["head"]}}
 
     def with_each(tree):
@@ -123,12 +145,11 @@ def test_compression(names):
         assert 1e-3 < np.abs(result["body"] - tree["body"]).max() < 1
 
 
-def test_error_feedback(names, tmp_path):
-    chain, scale, accumulate, gather, resize = blocks_of("docs/error_feedback.md")
-    params, count = names["params"], jax.device_count()
-    run(chain, names)
-    with_feedback, split_state = names["optimizer"], names["state"]
-    assert names["specs"][0].residuals == {"body": P("data"), "head": P("data")}
+def test_optimizer(names, tmp_path):
+    scale, gather, resize = blocks_of("docs/reference/optimizer.md")
+    params = names["params"]
+    with_feedback = jaxcoll.optax.allreduce_gradients("data", compression="sign")
+    split_state = with_feedback.init(params)
 
     def scaled_step(params):
         grads = jax.lax.pcast(jax.tree.map(lambda x: 1024 * x, params), "data", to="varying")
@@ -137,8 +158,6 @@ def test_error_feedback(names, tmp_path):
     updates = on_devices(scaled_step, params, specs=P())
     large = np.abs(params["body"]) > 1  # Adam's first step is the rate, against the gradient.
     assert_close(np.asarray(updates["body"])[large], -3e-3 * np.sign(params["body"])[large], 0.01)
-
-    assert run(accumulate, names)["optimizer"].init(params).sums["head"].shape == (count, 64)
 
     with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as names["checkpointer"]:
         in_process_mode = jaxcoll.optax.allreduce_gradients(compression="sign")
@@ -149,30 +168,4 @@ def test_error_feedback(names, tmp_path):
         old = jaxcoll.optax.resize_state(jax.tree.map(jnp.ones_like, split_state), 3)
         names["checkpointer"].save(tmp_path / "old", old)
         run(resize, names, optimizer=with_feedback, path=tmp_path / "old", old_count=3, new_count=2)
-        np.testing.assert_array_equal(names["state"][0].residuals["head"], np.ones((2, 64)))
-
-
-def test_joining():
-    """Its code is rank 1's, and names a port, so the job has a host of its own."""
-    script = """
-        import jaxcoll, pages
-
-        jaxcoll.init(timeout=120)
-        if jaxcoll.rank() == 1:
-            for block in pages.blocks_of("docs/joining.md"):
-                exec(block)
-        print(jaxcoll.allgather_object(jaxcoll.rank()))
-    """
-    env = {"JAXCOLL_COORDINATOR": "localhost:29500"}
-    with needs.make_cluster([1]) as cluster:
-        ranks = forks.run_job(script, 2, env=env, hosts=cluster.hosts * 2).assert_ok()
-    assert forks.printed(ranks) == ["[0, 1]\n"] * 2
-
-
-def test_local_steps(names):
-    (block,) = blocks_of("docs/local_steps.md")
-    run(block, names)
-    params, state = names["params"], names["state"]
-    for _ in range(20):
-        params, state = names["step"](params, state, names["batch"])
-    assert names["loss"](params, names["batch"]) < names["loss"](names["params"], names["batch"])
+        np.testing.assert_array_equal(names["state"].residuals["head"], np.ones((2, 64)))
