@@ -2,9 +2,10 @@
 
 Each name, such as "int8", stands for its codec with the default parameters. Block codecs take:
 
-  block_size: How many values share a scale: a power of two from 32 to 4096.
-  stochastic: Whether to round up or down at random, so that the error has no bias (not for Sign).
-  seed: Selects the random numbers, which otherwise depend on the value, its place and its sender.
+- `block_size`: How many values share a 16-bit scale: a power of two from 32 to 4096.
+- `stochastic`: Whether to round up or down at random, so that the error has no bias.
+- `seed`: Selects the random numbers, which otherwise depend on the value, its place and its
+  sender. So there is no key to pass, and equal inputs round equally.
 """
 
 from jaxcoll._src.compression.formats import BF16, FP8, FP16, Int4, Int8, Sign

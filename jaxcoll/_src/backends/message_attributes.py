@@ -11,8 +11,11 @@ TARGETS = ("jaxcoll_send", "jaxcoll_recv", "jaxcoll_sendrecv")
 
 # As in xla_ffi/core/message.h.
 NO_PEER = -(2**31)
+"""Stands for None, which means no peer, where `dest` or `source` is traced."""
 ANY_SOURCE = NO_PEER + 1
+"""As the `source` of a receive, accepts a message from any rank."""
 ANY_TAG = NO_PEER + 2
+"""As the `tag` of a receive, accepts a message with any tag."""
 STATUS_WORDS = 5
 
 

@@ -14,11 +14,14 @@ class JaxcollError(Exception):
 
 
 class UsageError(JaxcollError, ValueError):
-    """An argument, a setting or the place of a call is wrong."""
+    """An argument, a setting or the place of a call is wrong. It is a `ValueError`."""
 
 
 class JobError(JaxcollError, RuntimeError):
-    """The job could not start or go on."""
+    """The job could not start or go on. It is a `RuntimeError`.
+
+    A fault inside a compiled program raises one of JAX's own exceptions instead: see `failure`.
+    """
 
 
 def tag(kind: str, ranks: Iterable[int] = ()) -> str:

@@ -14,6 +14,13 @@ _TAG = re.compile(r"\[kind=([a-z]+)(?: ranks=(\d{1,7}(?:[,-]\d{1,7})*))?\]")
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
+    """What went wrong in a job, as `failure` finds it.
+
+    Attributes:
+      kind: One of the kinds that `failure` lists, such as "died".
+      ranks: The ranks at fault, in order. There may be none.
+    """
+
     kind: str
     ranks: tuple[int, ...]
 
@@ -24,7 +31,7 @@ def failure(exception: BaseException) -> Failure | None:
     It also looks at the exceptions that this one was raised from.
 
     Returns:
-      A frozen record. Its `ranks` are those at fault, in order, and may be none. Its `kind` is
+      A `Failure`, whose `kind` is one of these:
 
       - "died": a rank was killed, or crashed;
       - "left": a rank raised an exception, was interrupted, or exited too early;

@@ -83,6 +83,8 @@ def _parse(argv: list[str], settings: config.Settings) -> tuple[Address, int, co
         prog="jaxcoll coordinator",
         description="Serves one job, whose workers have this address in JAXCOLL_COORDINATOR. "
         "They need no rank and no size.",
+        epilog="It must run until the job ends, and its status is 0 if every rank finished. Start "
+        "it before any worker on this host that has JAXCOLL_RANK=0, which would take the port.",
         allow_abbrev=False,
     )
     parser.add_argument(

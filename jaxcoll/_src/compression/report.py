@@ -46,6 +46,10 @@ def report(gradients: Any, choices: Mapping[str, Any] | Iterable[Any] | None = N
       gradients: A pytree of arrays that this process can read whole.
       choices: A list of values of `compression`, or a dict that names them. By default, every
         codec with its default parameters.
+
+    Returns:
+      A dict that prints as a table. For each choice it has a row with the fields `bytes`, `ratio`,
+      `error` (the relative L2 error) and `leaf_errors` (the same for each leaf's path).
     """
     leaves = {
         jax.tree_util.keystr(path): _read(jax.tree_util.keystr(path), leaf)

@@ -16,11 +16,20 @@ from jaxcoll._src.ops.trees import Tree
 
 
 class Dropped(NamedTuple):
-    """What `alltoall_ragged(..., overflow="drop")` left out. A sender's last rows go first."""
+    """What `alltoall_ragged(..., overflow="drop")` left out.
 
-    mask: jax.Array  # bool[rows of x]: the rows in use here that did not arrive.
-    outgoing: jax.Array  # int32[N]: how many of them were meant for each receiver.
-    incoming: jax.Array  # int32[N]: how many rows from each sender did not fit here.
+    Later senders lose their rows first, and each its last ones. A dropped row is never sent, and
+    its gradient is zero.
+
+    Attributes:
+      mask: For each row of `x`, whether it was dropped.
+      outgoing: For each receiver, how many of this participant's rows it dropped.
+      incoming: For each sender, how many of its rows did not fit here.
+    """
+
+    mask: jax.Array  # bool[rows of x]
+    outgoing: jax.Array  # int32[N]
+    incoming: jax.Array  # int32[N]
 
     def restore(self, returned: Tree) -> Tree:
         """Puts rows that have made the return trip where they were in `x`, with zeros if dropped.

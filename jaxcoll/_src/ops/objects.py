@@ -27,6 +27,9 @@ def broadcast_object(
 ) -> Tree:
     """Gives every process a copy of the `value` of `root`. Every process calls it, outside `jit`.
 
+    Nothing is pickled, so a message cannot make its reader run code. Any type that is not listed,
+    even a subclass, is an error: send `vars(options)` or `dataclasses.asdict(config)`.
+
     Args:
       value: None, a number, a string, bytes, a path, an array of numbers, or a list, tuple, set or
         dict of those. Arrays arrive as NumPy arrays. Only the root's is looked at.
@@ -48,7 +51,13 @@ def broadcast_object(
 def allgather_object(
     value: Tree, *, axis_index_groups: Groups = None, group: Group | None = None
 ) -> list[Tree]:
-    """Gives every process a list of everyone's `value`, which is as in `broadcast_object`."""
+    """Gives every process a list of everyone's `value`. Every process calls it, outside `jit`.
+
+    Args:
+      value: As in `broadcast_object`.
+      axis_index_groups: Lists of ranks that gather among themselves.
+      group: As in `allreduce`.
+    """
     caller = "allgather_object"
     check_eager(caller)
     with user_call.describe(caller, resolve(caller, None, axis_index_groups, group)):

@@ -34,7 +34,8 @@ def broadcast(
 
     Args:
       x: A pytree of arrays, of the same shapes and dtypes on every participant. It may hold Flax
-        NNX and Equinox models, whose leaves that are not arrays stay as they are.
+        NNX and Equinox models, of which it gives new ones. Tied weights stay tied, and leaves that
+        are not arrays stay as they are, so those must be equal on all ranks.
       axis_name: As in `allreduce`.
       root: The participant whose value all get. With groups, its place in each group.
       axis_index_groups: Lists of participants that broadcast among themselves.

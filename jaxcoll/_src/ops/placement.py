@@ -21,14 +21,20 @@ from jaxcoll._src.runtime import world
 
 
 def mesh(axis_name: Hashable = "data") -> Mesh:
-    """A mesh of one axis over every device of the job, with each host's and rack's adjacent."""
+    """A mesh of every device of the job on one axis, `axis_name`.
+
+    The devices of each host are adjacent, and so are the hosts of each rack.
+    """
     _check_not_elastic("mesh")
     devices = [device for of_host in _devices_by_host() for device in of_host]
     return Mesh(np.array(devices), (axis_name,), axis_types=(AxisType.Auto,))
 
 
 def host_mesh(axis_names: tuple[Hashable, Hashable] = ("hosts", "local")) -> Mesh:
-    """The devices of `mesh()` on two axes: the hosts, and the devices of each."""
+    """The devices of `mesh()` on the two `axis_names`: the hosts, and the devices of each.
+
+    Every host must have as many devices.
+    """
     if not isinstance(axis_names, tuple | list) or len(set(axis_names)) != 2:
         raise UsageError(f"host_mesh got the axis names {axis_names!r}. Pass two different ones.")
     _check_not_elastic("host_mesh")
@@ -54,7 +60,7 @@ def _devices_by_host() -> list[list[Any]]:
 
 
 def shard_batch(tree: Any, mesh: Mesh) -> Any:
-    """Joins each process's own rows into global arrays, split by rows over all of the mesh.
+    """Joins each process's own rows of `tree` into global arrays, split by rows over `mesh`.
 
     No data leaves its process. Every process must pass the same number of rows, or the
     collectives of a program that takes the result fail. NumPy arrays are copied, so the caller may
@@ -96,9 +102,9 @@ def shard_batch(tree: Any, mesh: Mesh) -> Any:
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
-    """Puts rank 0's `tree` on every device of the mesh. Every process must call it.
+    """Puts rank 0's `tree` on every device of `mesh`. Every process must call it.
 
-    It may hold Flax NNX and Equinox models, whose leaves that are not arrays stay as they are.
+    It may hold Flax NNX and Equinox models, as in `broadcast`.
     """
     parts = models.Partition(tree)
     tree, constants = parts.arrays, " ".join(parts.constants())

@@ -42,6 +42,15 @@ def allreduce_with_residual(
     "mean", N times the result plus everyone's residuals is. Error feedback adds the residual to
     the next step's input.
 
+    Args:
+      x: A pytree of arrays.
+      axis_name: As in `allreduce`.
+      op: "sum" or "mean".
+      compression: As in `allreduce`.
+      axis_index_groups: As in `allreduce`.
+      group: As in `allreduce`.
+      name: As in `allreduce`.
+
     Returns:
       The result and the residual, both pytrees like `x`. Residuals are float32, and are zero where
       the result is not finite. They have no derivative.

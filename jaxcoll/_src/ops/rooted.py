@@ -63,7 +63,10 @@ def reduce(
 def gather(x: Tree, *, root: int = 0, group: Group | None = None) -> Tree | None:
     """Gives `root` every process's `x`, stacked on a new first axis. The others get None.
 
-    The arguments are as in `reduce`.
+    Args:
+      x: A pytree of arrays, of the same shapes and dtypes on every process.
+      root: As in `reduce`.
+      group: As in `allreduce`.
     """
     who = _resolve("gather", group)
     root = check_member("gather", f"root={root!r}", root, who)
@@ -99,7 +102,11 @@ def scatter(x: Tree, *, root: int = 0, group: Group | None = None) -> Tree:
 def scan(x: Tree, *, op: Op = "sum", group: Group | None = None, name: str | None = None) -> Tree:
     """Gives process `i` the reduction of `x` over the processes 0 to `i`, itself included.
 
-    The arguments are as in `allreduce`.
+    Args:
+      x: A pytree of arrays, of the same shapes and dtypes on every process.
+      op: As in `allreduce`.
+      group: As in `allreduce`. The members count in its order.
+      name: As in `allreduce`.
     """
     who = _resolve("scan", group)
     check_op("scan", op)

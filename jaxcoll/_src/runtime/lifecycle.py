@@ -151,7 +151,12 @@ def local_size() -> int:
 
 
 def engine() -> str:
-    """The name of the engine that runs collectives on JAX's default platform, such as "shm"."""
+    """The engine that runs collectives on JAX's default platform.
+
+    Returns:
+      "shm" between the CPUs of one host, "net" between those of several, "nccl" on NVIDIA GPUs, or
+      "xla", which lowers every call to `jax.lax`.
+    """
     world = worlds.latest()
     if world.settings.engine == "xla":
         return "xla"

@@ -71,23 +71,24 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, with the value and the gradients averaged over the participants.
 
-    `fn(params, ...)` returns the loss on this participant's data, or with `has_aux` the pair
-    `(loss, aux)`. The gradients are those of `params`, and `aux` stays local. With `argnums`,
-    `params` is the argument at that position, or the tuple of those at several.
-
     The gradient of a Flax NNX model is a `State` of its `Param`s, and what `fn` changes in a model,
     such as batch statistics and the counts of dropout keys, is kept, and local. The gradient of an
     Equinox model has None for all but its floating-point arrays.
 
-    `compression` is as in `allreduce`, for the gradients only. There is no state here, so a codec
-    that needs error feedback is refused: use `jaxcoll.optax.allreduce_gradients` for those. `group`
-    and `name` are as in `allreduce`; without a name, the line that counts is the one that calls
-    the result.
-
-    `sharded` marks the parameters of which each participant has a different part, such as experts.
-    It is a prefix of `params`, or a function of a leaf's key path and shape, that gives True for a
-    shard, False for a copy, or a PartitionSpec. A shard gets its own gradient of the mean loss. An
-    unmarked leaf that differs between the participants is an error.
+    Args:
+      fn: `fn(params, ...)` returns the loss on this participant's data.
+      axis_name: As in `allreduce`.
+      argnums: The position of `params` among the arguments, or a tuple of positions.
+      has_aux: Whether `fn` returns `(loss, aux)`. `aux` stays local.
+      compression: As in `allreduce`, for the gradients only. There is no state here, so a codec
+        that needs error feedback is refused: use `jaxcoll.optax.allreduce_gradients` for those.
+      sharded: Marks the parameters of which each participant has a different part, such as
+        experts. It is a prefix of `params`, or a function of a leaf's key path and shape, that
+        gives True for a shard, False for a copy, or a PartitionSpec. A shard gets its own gradient
+        of the mean loss, uncompressed. An unmarked leaf that differs between the participants is
+        an error.
+      group: As in `allreduce`.
+      name: As in `allreduce`. Without it, the line that counts is the one that calls the result.
     """
 
     @functools.wraps(fn)

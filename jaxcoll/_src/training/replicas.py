@@ -34,11 +34,16 @@ def check_replicas(tree: Any, *, group: Group | None = None) -> None:
     """Checks that all copies of each leaf have the same bits. Every process calls it, outside jit.
 
     It compares the processes with each other, and the devices that hold the same part of an array.
-    Only digests travel. A leaf that is no array, number or string is compared by its type. With a
-    `group`, only its members call it and are compared.
+    Only digests travel, but every array is read on the host, so call it now and then, as before a
+    checkpoint.
+
+    Args:
+      tree: A pytree, without what is meant to differ, such as residuals. A leaf that is no array,
+        number or string is compared by its type.
+      group: Only its members call it, and are compared.
 
     Raises:
-      RuntimeError: on every process, naming each leaf and rank that differs from the majority.
+      RuntimeError: On every process, naming each leaf and rank that differs from the majority.
     """
     check_eager("check_replicas")
     who = resolve("check_replicas", None, group=group)

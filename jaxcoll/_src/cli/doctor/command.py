@@ -23,7 +23,10 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: list[str]) -> int:
     parser = _Parser(
         prog="jaxcoll doctor",
-        description="Checks this host, or the listed ones and the network between them.",
+        description="Checks this host, or the listed ones and the network between them: logins, "
+        "versions, devices, shared memory and interfaces. It gives a fix for each finding.",
+        epilog="The status is 1 if there is a problem that a job would fail on. Bandwidths are "
+        "those of one TCP stream from Python, so a fast network does better.",
         allow_abbrev=False,
     )
     fleet.add_arguments(parser)

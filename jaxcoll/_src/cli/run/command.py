@@ -70,11 +70,19 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     count = _argument(config.parse_count)
     parser.add_argument(
-        "-np", "--np", type=count, required=True, metavar="N", help="how many processes"
+        "-np",
+        "--np",
+        type=count,
+        required=True,
+        metavar="N",
+        help="how many processes; they fill the hosts' slots in order",
     )
     fleet.add_arguments(parser)
     parser.add_argument(
-        "--port", type=_argument(_parse_port), default=0, help="the coordinator's (default: any)"
+        "--port",
+        type=_argument(_parse_port),
+        default=0,
+        help="the coordinator's port on the first host (default: a free one)",
     )
     parser.add_argument(
         "--elastic",
@@ -86,7 +94,8 @@ def _make_parser() -> argparse.ArgumentParser:
         type=_argument(config.parse_rank),
         default=0,
         metavar="N",
-        help="how often to start the job again after a failure, or with --elastic only the worker",
+        help="how often to start the job again after a failure, or with --elastic only the worker "
+        "(default: 0)",
     )
     parser.add_argument(
         "--min-np",

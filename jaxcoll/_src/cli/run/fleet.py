@@ -26,10 +26,18 @@ _MAX_HOSTS_SHOWN = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("-H", "--hosts", action="append", help="as in host1:2,host2:2")
+    where.add_argument(
+        "-H",
+        "--hosts",
+        action="append",
+        help="hosts and their slots, as in host1:2,host2:2 (default: this host)",
+    )
     where.add_argument("--hostfile", metavar="FILE", help="lines such as: host1 slots=2 rack=a")
     parser.add_argument(
-        "--ssh", default="ssh", metavar="COMMAND", help="as in 'ssh -p 2222 -i my_key'"
+        "--ssh",
+        default="ssh",
+        metavar="COMMAND",
+        help="replaces ssh, as in 'ssh -p 2222 -i my_key'",
     )
     parser.add_argument(
         "-x",
