@@ -70,7 +70,7 @@ def test_local_steps_resume_bit_for_bit_and_sigterm_in_a_last_step_is_not_forgot
 
 
 def test_the_example_goes_on_learning_when_a_worker_is_killed_and_one_is_added(tmp_path):
-    """As docs/elastic.md says to try it."""
+    """As docs/guides/elastic.md says to try it."""
     log = tmp_path / "log"
     example = [TESTS.parent / "examples/elastic.py", "--log-every", "20"]
     options = {"env": environment(), "cwd": tmp_path, "stderr": subprocess.STDOUT}
