@@ -21,6 +21,7 @@ class StalledReaders : public testing::Test {
     for (int rank = 0; rank < kRanks; ++rank) processes.push_back({rank, 0});
     EXPECT_TRUE(Segment::Attach(file_, 0, processes, &segment_).ok());
     for (int rank = 0; rank < kRanks; ++rank) {
+      EXPECT_TRUE(segment_->ReserveOutbox(rank).ok());
       ports_.emplace_back(*segment_, rank, fault::CallWatch(*monitor_, stopped_));
     }
   }
@@ -103,6 +104,24 @@ TEST_F(StalledReaders, GetNoMoreMessagesThanTheirChannelHolds) {
   stopped_ = true;  // So the wait fails soon.
   EXPECT_FALSE(Send(1, 99).ok());
   Resume(1);
+}
+
+TEST(Segment, TakesAtMostFourMiBForEachParticipantInUse) {
+  for (const int ranks : {2, 64, 128}) {
+    std::vector<HostProcess> processes;
+    for (int rank = 0; rank < ranks; ++rank) processes.push_back({rank, 1});
+    const int file = memfd_create("jaxcoll-test", MFD_CLOEXEC);
+    const auto taken = [&] {
+      struct stat facts;
+      return fstat(file, &facts) == 0 ? facts.st_blocks * 512 : -1;
+    };
+    std::unique_ptr<Segment> segment;
+    ASSERT_TRUE(Segment::Attach(file, 0, processes, &segment).ok());
+    const i64 unused = taken();
+    EXPECT_LT(unused, ranks * (192 << 10));
+    ASSERT_TRUE(segment->ReserveOutbox(ranks).ok());
+    EXPECT_EQ(taken() - unused, ranks == 2 ? 512 << 10 : 4 << 20);
+  }
 }
 
 }  // namespace

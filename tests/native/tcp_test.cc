@@ -99,7 +99,7 @@ TEST(TcpFuzz, ALinkHandsOverOnlyWholeMessagesInOrder) {
   int failures = 0;
   for (u64 seed = 0; seed < 400; ++seed) {
     Fuzzer fuzzer(seed);
-    std::vector<AlignedBuffer> spares;
+    net::BufferPool spares;
     Link link(kStreams, spares);
     auth::Socket senders[kStreams];
     for (int stream = 0; stream < kStreams; ++stream) {
@@ -164,7 +164,7 @@ TEST(TcpFuzz, ALinkHandsOverOnlyWholeMessagesInOrder) {
 
 TEST(TcpFuzz, AnInboxKeepsToItsLimits) {
   using enum Inbox::Verdict;
-  std::vector<AlignedBuffer> spares;
+  net::BufferPool spares;
   Inbox inbox(spares);
   std::byte* place;
   EXPECT_EQ(inbox.Begin({0, 0, 0, 0, 0}, &place), kInvalid);
@@ -173,6 +173,16 @@ TEST(TcpFuzz, AnInboxKeepsToItsLimits) {
   EXPECT_EQ(inbox.Begin({net::kCredits + 1, 0, 8, 0, 8}, &place), kTooEarly);
   EXPECT_EQ(inbox.Begin({net::kCredits, 0, 8, 0, 5}, &place), kAccepted);
   EXPECT_EQ(inbox.Begin({net::kCredits, 0, 8, 0, 5}, &place), kInvalid);
+}
+
+TEST(BufferPool, DoesNotGrowTheBuffersOfShortMessagesForLongOnes) {
+  net::BufferPool pool;
+  pool.GiveBack(pool.Take(5000));
+  AlignedBuffer longer = pool.Take(1 << 20);
+  const std::byte* memory = longer.data();
+  pool.GiveBack(std::move(longer));
+  EXPECT_LE(pool.Take(8000).bytes(), 8192u);
+  EXPECT_EQ(pool.Take(1'000'000).data(), memory);
 }
 
 TEST(TcpFuzz, AMemberWithARouteThatLeadsNowhereIsDropped) {

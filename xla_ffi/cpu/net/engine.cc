@@ -59,6 +59,7 @@ Status NetEngine::Connect(const Group& group, std::unique_ptr<Communicator>* com
   }
   if (std::ranges::min(addresses.local_endpoints) >= 0) return host_->Connect(group, communicator);
 
+  JAXCOLL_TRY(host_->segment().ReserveOutbox(addresses.local_endpoints[group.self]));
   const int index = 1 + group.members[group.self].device;
   const DeviceResources resources{ports_[index], host_->port(addresses.local_endpoints[group.self]),
                                   workspaces_[index]};

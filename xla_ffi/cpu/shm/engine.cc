@@ -28,6 +28,7 @@ Status ShmEngine::Connect(const Group& group, std::unique_ptr<Communicator>* com
     endpoints.push_back(segment_->FindEndpoint(member));
     if (endpoints.back() < 0) return NotInThisJob(job_, member);
   }
+  JAXCOLL_TRY(segment_->ReserveOutbox(endpoints[group.self]));
   shm::Port& own = port(endpoints[group.self]);
   *communicator = std::make_unique<ShmCommunicator>(
       group, own, std::move(endpoints), segment_->buffer_bytes(), job_.algorithms, peer_accesses_);

@@ -7,14 +7,17 @@
 #include <cerrno>
 #include <system_error>
 
+#include "cpu/algorithms/relay.h"
+
 namespace jaxcoll::shm {
 namespace {
 
 constexpr u64 kPage = 4096;
 
 // Small enough that the buffers in use, the input and the output stay in a core's L2 cache, and
-// large enough that each member's slice of one is worth a message.
-u64 BufferBytes(int devices) { return std::max<u64>(128 << 10, devices * 4 * kPage); }
+// large enough that each member's slice of one is worth a message. The upper limit keeps a
+// host's memory linear in its devices.
+u64 BufferBytes(int devices) { return std::clamp<u64>(devices * 4 * kPage, kRelayBytes, 1 << 20); }
 
 // A peer that stalls in a call keeps at most a window of buffers. There are spares for so many.
 constexpr int kMaxStalledPeers = 8;
@@ -46,25 +49,32 @@ Status Segment::Attach(int fd, int rank, std::vector<HostProcess> processes,
 Status Segment::Map() {
   const u64 count = endpoints();
   const u64 channels_at = count * sizeof(Endpoint);
-  const u64 outboxes_at = RoundUp(channels_at + count * count * sizeof(Channel), kPage);
-  spares_at_ = outboxes_at + count * Transport::kWindow * buffer_bytes_;
+  outboxes_at_ = RoundUp(channels_at + count * count * sizeof(Channel), kPage);
+  spares_at_ = outboxes_at_ + count * Transport::kWindow * buffer_bytes_;
   bytes_ = spares_at_ + processes_.size() * spares_ * buffer_bytes_;
 
   void* base = MAP_FAILED;
-  if (ReservePages(0, spares_at_)) {
+  if (ReservePages(0, outboxes_at_)) {
     base = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, 0);
   }
-  if (base == MAP_FAILED) {
-    const std::string reason = std::generic_category().message(errno);
-    return Status::Error("rank " + std::to_string(rank_) + " could not map " +
-                         std::to_string(bytes_ >> 10) + " KiB of shared memory: " + reason +
-                         ". Free memory on its host, or raise its limits (ulimit -v, ulimit -f).");
-  }
+  if (base == MAP_FAILED) return OutOfMemory(bytes_);
   base_ = static_cast<std::byte*>(base);
   endpoints_ = reinterpret_cast<Endpoint*>(base_);
   channels_ = reinterpret_cast<Channel*>(base_ + channels_at);
-  outboxes_ = base_ + outboxes_at;
+  outboxes_ = base_ + outboxes_at_;
   return {};
+}
+
+Status Segment::OutOfMemory(u64 bytes) const {
+  const std::string reason = std::generic_category().message(errno);
+  return Status::Error("rank " + std::to_string(rank_) + " could not map " +
+                       std::to_string(bytes >> 10) + " KiB of shared memory: " + reason +
+                       ". Free memory on its host, or raise its limits (ulimit -v, ulimit -f).");
+}
+
+Status Segment::ReserveOutbox(int endpoint) const {
+  const u64 bytes = Transport::kWindow * buffer_bytes_;
+  return ReservePages(outboxes_at_ + endpoint * bytes, bytes) ? Status() : OutOfMemory(bytes);
 }
 
 // A page that the kernel could not supply at its first use would be a SIGBUS.

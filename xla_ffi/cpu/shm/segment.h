@@ -53,7 +53,9 @@ class Segment {
   Endpoint& endpoint(int index) const { return endpoints_[index]; }
   Channel& channel(int from, int to) const { return channels_[u64(from) * endpoints() + to]; }
 
-  // An outbox is the kWindow staging buffers of an endpoint.
+  // An outbox is the kWindow staging buffers of an endpoint. It takes no memory until it is
+  // reserved, since most jobs use only the devices' endpoints or only the processes'.
+  Status ReserveOutbox(int endpoint) const;
   u64 buffer_bytes() const { return buffer_bytes_; }
   std::byte* outbox(int index) const {
     return outboxes_ + index * (Transport::kWindow * buffer_bytes_);
@@ -66,6 +68,7 @@ class Segment {
  private:
   Segment(int fd, int rank, std::vector<HostProcess> processes);
   Status Map();
+  Status OutOfMemory(u64 bytes) const;
   bool ReservePages(u64 offset, u64 bytes) const;
 
   int fd_;
@@ -74,7 +77,7 @@ class Segment {
   std::vector<Participant> participants_;
   u64 buffer_bytes_ = 0;
   int spares_ = 0;  // Of each process.
-  u64 spares_at_ = 0;
+  u64 outboxes_at_ = 0, spares_at_ = 0;
   u64 bytes_ = 0;
   std::byte* base_ = nullptr;
   Endpoint* endpoints_ = nullptr;

@@ -12,11 +12,7 @@ Inbox::Verdict Inbox::Begin(const FrameHeader& frame, std::byte** place) {
   Slot& slot = SlotOf(frame.number);
   net::Message& message = slot.message;
   if (message.number != frame.number) {
-    if (!spares_.empty()) {
-      message.buffer = std::move(spares_.back());
-      spares_.pop_back();
-    }
-    message.buffer.Fit(frame.bytes);
+    message.buffer = spares_.Take(frame.bytes);
     message.number = frame.number;
     message.signature = frame.signature;
     message.bytes = slot.unclaimed = slot.missing = frame.bytes;
@@ -36,6 +32,6 @@ const net::Message* Inbox::Peek() {
   return slot.message.number == released_ + 1 && slot.missing == 0 ? &slot.message : nullptr;
 }
 
-void Inbox::Release() { spares_.push_back(std::move(SlotOf(++released_).message.buffer)); }
+void Inbox::Release() { spares_.GiveBack(std::move(SlotOf(++released_).message.buffer)); }
 
 }  // namespace jaxcoll::tcp

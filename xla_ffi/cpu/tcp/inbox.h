@@ -2,8 +2,8 @@
 #pragma once
 
 #include <array>
-#include <vector>
 
+#include "cpu/net/buffer_pool.h"
 #include "cpu/net/links.h"
 
 namespace jaxcoll::tcp {
@@ -25,8 +25,7 @@ class Inbox {
     kInvalid,
   };
 
-  // Released buffers go to `spares`. The newest is taken first, since it is still in the cache.
-  explicit Inbox(std::vector<AlignedBuffer>& spares) : spares_(spares) {}
+  explicit Inbox(net::BufferPool& spares) : spares_(spares) {}
 
   // Gives the place for the frame's bytes. Call Complete once they are there.
   Verdict Begin(const FrameHeader& frame, std::byte** place);
@@ -43,7 +42,7 @@ class Inbox {
 
   Slot& SlotOf(u64 number) { return slots_[number % net::kCredits]; }
 
-  std::vector<AlignedBuffer>& spares_;
+  net::BufferPool& spares_;
   std::array<Slot, net::kCredits> slots_;
   u64 released_ = 0;
 };

@@ -14,7 +14,7 @@ namespace jaxcoll::tcp {
 
 class Link {
  public:
-  Link(int streams, std::vector<AlignedBuffer>& spares) : streams_(streams), inbox_(spares) {}
+  Link(int streams, net::BufferPool& spares) : streams_(streams), inbox_(spares) {}
 
   // Each stream gets a connection, or the reason why it has none, once.
   bool Awaits(int stream) const { return !streams_[stream].has_begun; }

@@ -58,7 +58,7 @@ class TcpLinks final : public net::Links {
   const std::shared_ptr<const Network> network_;
   const int index_, self_;  // Among this process's endpoints, and the job's.
   const auth::Socket epoll_;
-  std::vector<AlignedBuffer> spares_;
+  net::BufferPool spares_;
   std::vector<std::unique_ptr<Link>> links_;  // By peer.
   std::map<u64, Dial> dials_;                 // By the id of the stream.
 };

@@ -55,7 +55,7 @@ const Message* UcxLinks::Peek(int peer) {
 
 void UcxLinks::Release(int peer) {
   Link& link = links_[peer];
-  spare_buffers_.push_back(std::move(link.inbox[++link.released % kCredits].message.buffer));
+  spare_buffers_.GiveBack(std::move(link.inbox[++link.released % kCredits].message.buffer));
   if (link.released - link.released_as_sent < kCredits / 2) return;
   worker_->Send(*Open(peer).connection, MakeHeader(link, MessageType::kCredit), {},
                 &unsent_credits_);
@@ -73,12 +73,9 @@ Delivery* UcxLinks::OnMessage(Worker::Bytes raw_header, u64 bytes) {
   if (header->number - link.released - 1 >= kCredits || header->number == message.number)
     return nullptr;
   message = {header->number, header->signature, bytes, {}};
-  if (!spare_buffers_.empty()) {
-    message.buffer = std::move(spare_buffers_.back());
-    spare_buffers_.pop_back();
-  }
   try {
-    return &(delivery = {.buffer = message.buffer.Fit(bytes)});
+    message.buffer = spare_buffers_.Take(bytes);
+    return &(delivery = {.buffer = message.buffer.data()});
   } catch (const std::bad_alloc&) {  // It must not pass through UCX, which has called us.
     delivery = {.failure = "the receiver is out of memory"};
     return nullptr;

@@ -4,6 +4,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "cpu/net/buffer_pool.h"
 #include "cpu/net/links.h"
 #include "cpu/ucx/worker.h"
 
@@ -53,7 +54,7 @@ class UcxLinks final : public Links {
   const std::shared_ptr<const UcxNetwork> network_;
   const int self_;
   std::unordered_map<int, Link> links_;
-  std::vector<AlignedBuffer> spare_buffers_;
+  net::BufferPool spare_buffers_;
   int unsent_credits_ = 0;
   std::string failure_;
   const std::unique_ptr<Worker> worker_;  // Last, since it writes to the inboxes until it is gone.
