@@ -1,5 +1,6 @@
 """`jaxcoll bench` times every collective and checks its results."""
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -15,8 +16,9 @@ from jaxcoll._src.cli.bench import cases, command, timing, tune
 from jobs import TESTS, environment, run_job
 
 
-def test_every_collective_of_a_mesh_has_a_row_on_two_processes():
-    kinds = [kind for kind in _native.kinds if kind not in ("reduce", "gather", "scatter", "scan")]
+def test_every_collective_has_a_row_on_two_processes():
+    kinds = [*cases.CASES, *cases.ROOTED_CASES]
+    assert sorted(kinds) == sorted(_native.kinds)
     options = ["--sizes", "1K", "--trials", "1", "--collective", *kinds]
     result = subprocess.run(
         [sys.executable, "-m", "jaxcoll", "bench", *options],
@@ -28,6 +30,7 @@ def test_every_collective_of_a_mesh_has_a_row_on_two_processes():
     assert result.returncode == 0, result.stderr
     titles = re.findall(r"(\w+), float32, in a jitted loop; 2 processes.*shm", result.stdout)
     assert titles == kinds
+    assert re.search(r"\[12 of 12, about \d+ s left]", result.stdout)
     wrong = re.findall(r" 1024(?: +[\d.]+){3} +(\d+)(?: +[\d.]+){3} +[\d.]+x", result.stdout)
     assert wrong == ["0"] * len(titles)
 
@@ -35,10 +38,27 @@ def test_every_collective_of_a_mesh_has_a_row_on_two_processes():
 def test_a_wrong_result_is_counted_and_fails(monkeypatch, capsys):
     broken = cases.Case(lambda x: x + 100, cases.CASES["allreduce"].reference, lambda n: 1)
     monkeypatch.setitem(cases.CASES, "allreduce", broken)
-    monkeypatch.setattr(timing, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(timing, "TRIAL_SECONDS", 0)
     options = ["-np", "1", "--sizes", "64", "--collective", "allreduce", "--per-dispatch"]
     assert command.main(options) == 1
     assert "128 elements differ" in capsys.readouterr().out
+
+
+def test_a_wrong_result_between_processes_is_counted(monkeypatch, capsys):
+    broken = dataclasses.replace(cases.ROOTED_CASES["reduce"], ours=lambda x: x + 100)
+    monkeypatch.setitem(cases.ROOTED_CASES, "reduce", broken)
+    monkeypatch.setattr(timing, "TRIAL_SECONDS", 0)
+    assert command.main(["-np", "1", "--sizes", "64", "--collective", "reduce"]) == 1
+    assert "16 elements differ" in capsys.readouterr().out
+
+
+def test_a_codec_is_timed_beside_exact_calls_with_its_error(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "time_interleaved", lambda runners, _: [1, 2, 5][: len(runners)])
+    assert command.main(["-np", "1", "--sizes", "64K", "--compression", "int8"]) == 0
+    output = capsys.readouterr().out
+    assert len(re.findall(r"float32 as int8", output)) == 5
+    errors = re.findall(r"(\S+e-\d+) .* 5\.0x +2000000\.00 +2\.0x", output)
+    assert len(errors) == 5 and all(3e-3 < float(error) < 2e-2 for error in errors), output
 
 
 def test_tuning_really_tries_each_algorithm():
@@ -112,7 +132,18 @@ def test_the_comparison_saves_its_results(tmp_path):
     assert {path.name for path in tmp_path.glob("*.png")} == {"ppermute_2.png", "trees.png"}
 
 
-@pytest.mark.parametrize("options", [["--sizes", "1X"], ["-np", "0"], ["--collective", "sum"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--sizes", "1X"],
+        ["-np", "0"],
+        ["--collective", "sum"],
+        ["--compression", "topk"],
+        ["--compression", "int8", "--tune"],
+        ["--compression", "int8", "--dtype", "int32"],
+        ["--compression", "int8", "--collective", "scan"],
+    ],
+)
 def test_a_bad_option(options, capsys):
     with pytest.raises(SystemExit, match="2"):
         command.main(options)

@@ -1,6 +1,5 @@
 """Times calls in interleaved trials, so that noise affects them alike."""
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxcoll
-from jaxcoll._src.cli.bench.cases import AXIS, Case
+from jaxcoll._src.cli.bench.cases import AXIS
 
 BY_ROWS = PartitionSpec(AXIS)
 
@@ -24,35 +23,14 @@ _MAX_STRETCH = 10  # Calls that would stretch a trial more than this are made fe
 Runner = Callable[[int], Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Measurement:
-    bytes: int
-    ours: float  # Median seconds for each call.
-    reference: float
-    wrong: int  # Elements of our result that differ from the reference's, on all participants.
-
-
-def measure(
-    case: Case, mesh: Mesh, size: int, dtype: Any, *, per_dispatch: bool, trials: int
-) -> Measurement:
-    count = max(size // dtype.itemsize // mesh.size, 1) * mesh.size
-    x = make_input(mesh, count // mesh.size if case.gathers else count, dtype)
-    wrong = on_mesh(
-        mesh, lambda x: lax.psum((case.ours(x) != case.reference(x)).sum(), AXIS), PartitionSpec()
-    )(x)
-    calls = (case.ours, case.reference)
-    if per_dispatch:
-        runners = [dispatched(on_mesh(mesh, call), x) for call in calls]
-    else:
-        runners = [looped(mesh, call, x) for call in calls]
-    ours, reference = time_interleaved(runners, trials)
-    return Measurement(count * dtype.itemsize, ours, reference, int(wrong))
-
-
-def make_input(mesh: Mesh, length: int, dtype: Any) -> jax.Array:
-    """Small whole numbers, whose sums are exact in any order."""
-    random = np.random.default_rng(jaxcoll.rank())
-    values = random.integers(-2, 3, length * len(mesh.local_devices), np.int8)
+def make_input(mesh: Mesh, length: int, dtype: Any, *, gaussian: bool = False) -> jax.Array:
+    """Unless `gaussian`, small whole numbers, whose sums are exact in any order."""
+    random, count = np.random.default_rng(jaxcoll.rank()), length * len(mesh.local_devices)
+    values: np.ndarray = (
+        random.standard_normal(count, np.float32)
+        if gaussian
+        else random.integers(-2, 3, count, np.int8)
+    )
     return jaxcoll.shard_batch(values.astype(dtype), mesh)
 
 
