@@ -76,6 +76,10 @@ else()
   add_instruction_set(baseline NEON)
 endif()
 
+if(NOT SKBUILD)
+  add_subdirectory(benchmarks/scale EXCLUDE_FROM_ALL)
+endif()
+
 if(JAXCOLL_TESTS)
   enable_testing()
   add_subdirectory(tests/native)

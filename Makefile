@@ -14,7 +14,7 @@ NATIVE_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h'
 # The tests start hundreds of processes, and each would compile all of JAX's Python.
 unexport PYTHONDONTWRITEBYTECODE MAKEFLAGS
 
-.PHONY: demo test test-quick test-python test-native test-arm test-gpu benchmark native wheel lint format clean
+.PHONY: demo test test-quick test-python test-native test-arm test-gpu benchmark scale native wheel lint format clean
 
 demo: native
 	$(PYTHON) -m jaxcoll run -np 2 examples/train_lm.py
@@ -42,6 +42,11 @@ test-arm: $(SETUP)
 # STAGE=... runs only those stages.
 test-gpu:
 	$(if $(SETUP),python3,$(PYTHON)) tests/gpu/stages.py $(STAGE)
+
+# Counts what each algorithm costs the busiest of 128 and of 1,024 participants, in under a minute.
+scale: native
+	$(TOOLS) cmake --build $(BUILD) --target scale
+	$(BUILD)/benchmarks/scale/scale
 
 # The peers get an environment of their own. ARGS goes to benchmarks/compare: try ARGS=--quick.
 PEERS = .venv-peers

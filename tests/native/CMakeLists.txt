@@ -83,6 +83,13 @@ set_property(TARGET native_tests PROPERTY CROSSCOMPILING_EMULATOR ${launcher})
 include(GoogleTest)
 gtest_discover_tests(native_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
 
+# It has one thread, so ThreadSanitizer would find nothing.
+if(NOT CMAKE_CROSSCOMPILING AND NOT JAXCOLL_SANITIZE STREQUAL "thread")
+  set_target_properties(scale PROPERTIES EXCLUDE_FROM_ALL OFF)
+  add_test(NAME Scale.CostsGrowAsTheoryAndPlanSay COMMAND ${launcher} $<TARGET_FILE:scale> 128 256)
+  set_tests_properties(Scale.CostsGrowAsTheoryAndPlanSay PROPERTIES TIMEOUT 300)
+endif()
+
 if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(gpu)
 endif()

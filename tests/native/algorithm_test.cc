@@ -70,6 +70,8 @@ const Case kCases[] = {
      [](u64 n, u64 s) {
        return TextbookCounts{2 * FloorLog(n), 2 * (n - 1), (PathLength(n) + n * (n - 1)) * s};
      }},
+    {"RingReduceScatter", RingReduceScatter, kReduceScatter, true, false,
+     [](u64 n, u64 s) { return TextbookCounts{n - 1, n * (n - 1), n * (n - 1) * s}; }},
     {"DoublingAllgather", DoublingAllgather, kAllgather, true, false,
      [](u64 n, u64 s) { return TextbookCounts{CeilLog(n), n * CeilLog(n), n * (n - 1) * s}; }},
 };
@@ -154,7 +156,7 @@ TEST_P(EachAlgorithm, TakesTheTextbookStepsAndBytes) {
   for (int members = 1; members <= 17; ++members) ExpectTextbookCounts(members);
 }
 
-#ifndef __SANITIZE_THREAD__  // It would take a minute, and find no race that 17 threads do not
+#ifndef __SANITIZE_THREAD__  // It would take a minute, and find no race that 17 members do not
                              // have.
 TEST_P(EachAlgorithm, TakesTheTextbookStepsAndBytesWith256) { ExpectTextbookCounts(256); }
 #endif
@@ -210,7 +212,7 @@ TEST(RootedCallsAndScan, SendTheLeastThatTheyCan) {
 
     const NetworkReport shared = run(TwoShotReduce, kReduce);
     EXPECT_EQ(shared.max_bytes_of_one_member, s);
-    EXPECT_EQ(shared.bytes_by_pair.at({0, 1}), 2 * s / n);  // The root is 1.
+    EXPECT_EQ(shared.bytes_by_pair[0][1], 2 * s / n);  // The root is 1.
   }
 }
 
@@ -318,6 +320,7 @@ TEST(Choose, ObeysTheSetting) {
     EXPECT_EQ(Choice(kAllreduce, 4, members, ParseAlgorithmFamily("recursive_doubling")),
               DoublingAllreduce);
     EXPECT_EQ(Choice(kAllgather, 4, members, kRecursiveDoubling), DoublingAllgather);
+    EXPECT_EQ(Choice(kReduceScatter, 4, members, kRing), RingReduceScatter);
     EXPECT_EQ(Choice(kReduceScatter, 4, members, kTree), DirectReduceScatter);
   }
   EXPECT_EQ(Choice(kAllreduce, 1 << 20, 6, kRecursiveDoubling), HalvingDoublingAllreduce);

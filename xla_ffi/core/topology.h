@@ -45,4 +45,14 @@ struct Layout {
 
 Layout Measure(const Topology& topology);
 
+// How many racks such members fill, and how many hosts each rack.
+struct UnitCounts {
+  int racks, hosts;
+};
+
+constexpr UnitCounts CountUnits(Layout layout) {
+  return {(layout.members - 1) / layout.in_a_rack + 1,
+          (layout.in_a_rack - 1) / layout.on_a_host + 1};
+}
+
 }  // namespace jaxcoll

@@ -18,6 +18,22 @@ from jaxcoll._src.core import buckets
 
 _ROW = "{:<24}{:>10}{:>13}{:>13}{:>18}   {}"
 _EXACT = (1.0, 0.0, 0.0)
+# An element's bytes. And how many times as long a sum of several travels: as it is, and packed by
+# the hierarchy, as tests/native/packed_sums_test.cc finds for eight Gaussian terms.
+_DTYPES = {"float32": (4, 1.0, 1.0), "bfloat16": (2, 2.0, 1.16), "float16": (2, 2.0, 1.44)}
+_LEGEND = """
+This is a model of CPUs on the net engine, with a core for each rank. It does not describe GPUs,
+whose calls NCCL routes.
+
+(auto)       the default. It goes by the sizes, and assumes links of 10gbit and a latency of 20us.
+waits        how often a step waits for a message to cross the network, one after another
+from a host  what the busiest host sends over its link in a step
+from a rack  what the busiest rack sends over its uplink in a step
+time         of a step's calls, if nothing else uses the network or the cores
+limited by   what takes the longest: latency, a host's link, a rack's uplink, or a core's work"""
+_PACKED = """
+The exact hierarchical row is an estimate: it packs sums of {} without loss, so its bytes
+depend on the values."""
 _MAX_RANKS = 10**7
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _RATES = {"kbit": 1e3 / 8, "mbit": 1e6 / 8, "gbit": 1e9 / 8, "tbit": 1e12 / 8}
@@ -31,27 +47,34 @@ def main(argv: list[str]) -> int:
     in_a_rack = options.ranks_per_host * options.hosts_per_rack
     layout = (options.ranks, options.ranks_per_host, in_a_rack)
     uplink = options.link * options.hosts_per_rack / options.oversubscription
-    size = 4 * options.parameters
+    itemsize, wide, packed = _DTYPES[options.dtype]
+    size = itemsize * options.parameters
     bucket = config.settings().bucket_bytes or buckets.BYTES_BETWEEN_HOSTS
     calls = min(options.leaves, math.ceil(size / bucket))
 
-    def row(name: str, scheme: int, codec: Costs) -> str:
+    def row(name: str, scheme: int, size: int, codec: Costs = _EXACT, partial: float = 1) -> str:
         network = (options.link, uplink, options.latency)
-        *of_a_call, limit = _native.predict_allreduce(scheme, size / calls, layout, network, codec)
+        *of_a_call, limit = _native.predict_allreduce(
+            scheme, size / calls, layout, network, codec, partial
+        )
         steps, host, rack, seconds = (calls * each for each in of_a_call)
         sent = show_bytes(host), show_bytes(rack) if rack else "-"
         return _ROW.format(name, f"{steps:,.0f}", *sent, show_seconds(seconds), limit)
 
     hosts = options.ranks // options.ranks_per_host
-    print(f"{show_bytes(size)} of float32 gradients in {calls:,} call(s) a step")
+    print(f"{show_bytes(size)} of {options.dtype} gradients in {calls:,} call(s) a step")
     print(f"ranks: {options.ranks:,}, hosts: {hosts:,}, racks: {options.ranks // in_a_rack:,}\n")
     print(_ROW.format("", "waits", "from a host", "from a rack", "time", "limited by"))
-    chosen = _native.choose_allreduce(size / calls, layout)
-    for scheme, name in enumerate(_native.schemes):
-        print(row(f"{name} (auto)" if scheme == chosen else name, scheme, _EXACT))
+    chosen = _native.choose_allreduce(size / calls, layout, (wide - 1) * size / calls)
     hierarchical = _native.schemes.index("hierarchical")
-    for name, costs in _measure_codecs():
-        print(row(f"hierarchical, {name}", hierarchical, costs))
+    for scheme, name in enumerate(_native.schemes):
+        title = f"{name} (auto)" if scheme == chosen else name
+        print(row(title, scheme, size, partial=packed if scheme == hierarchical else wide))
+    for name, costs in _measure_codecs():  # Until it is encoded, any dtype travels as float32.
+        print(row(f"hierarchical, {name}", hierarchical, 4 * options.parameters, costs))
+    print(_LEGEND)
+    if packed > 1 and (options.ranks_per_host > 1 or 1 < in_a_rack < options.ranks):
+        print(_PACKED.format(options.dtype))
     return 0
 
 
@@ -74,16 +97,18 @@ def _measure_codecs() -> Iterator[tuple[str, Costs]]:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "jaxcoll plan",
-        description="Predicts the bytes and the time of one step's allreduce on the net engine.",
+        description="Predicts the bytes and the time of one step's allreduce between CPUs, for "
+        "each exact algorithm and each block codec.",
     )
     count = _quantity(_COUNTS, "a count, such as 64, 124M or 175B", whole=True)
     rate = _quantity(_RATES, "a rate, such as 10gbit")
     add = parser.add_argument
     add("--parameters", type=count, required=True, help="of the model, such as 124M or 175B")
     add("--leaves", type=count, default=1000, help="the arrays that they are in (%(default)s)")
-    add("-np", "--ranks", type=count, required=True)
-    add("--ranks-per-host", type=count, default=1, help="(%(default)s)")
-    add("--hosts-per-rack", type=count, help="(all in one rack)")
+    add("--dtype", choices=_DTYPES, default="float32", help="of the gradients (%(default)s)")
+    add("-np", "--ranks", type=count, required=True, help="the participants in all")
+    add("--ranks-per-host", type=count, default=1, help="those that share a link (%(default)s)")
+    add("--hosts-per-rack", type=count, help="those that share an uplink (all, in one rack)")
     add("--link", type=rate, default="10gbit", help="of each host (%(default)s)")
     add(
         "--oversubscription",
@@ -91,7 +116,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         default=1,
         help="a rack's hosts' links together, over its uplink (%(default)s)",
     )
-    add("--latency", type=_quantity(_TIMES, "a time, such as 50us"), default="20us", help="(20us)")
+    time = _quantity(_TIMES, "a time, such as 50us")
+    add("--latency", type=time, default="20us", help="of a message, one way (%(default)s)")
     options = parser.parse_args(argv)
 
     hosts, spare = divmod(options.ranks, options.ranks_per_host)

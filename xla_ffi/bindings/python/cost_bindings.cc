@@ -35,17 +35,17 @@ void BindCosts(nanobind::module_& module) {
   }
   module.attr("schemes") = schemes;
 
-  module.def("predict_allreduce",
-             [](int scheme, double bytes, Sizes layout, Triple network, Triple codec) {
-               const Forecast forecast =
-                   Predict(Schemes()[scheme], bytes, {layout[0], layout[1], layout[2]},
-                           {network[0], network[1], network[2]}, {codec[0], codec[1], codec[2]});
-               return std::tuple(forecast.steps, forecast.host_bytes, forecast.rack_bytes,
-                                 forecast.seconds, forecast.limit);
-             });
-  module.def("choose_allreduce", [](double bytes, Sizes layout) {
+  module.def("predict_allreduce", [](int scheme, double bytes, Sizes layout, Triple network,
+                                     Triple codec, double partial) {
+    const Forecast forecast =
+        Predict(Schemes()[scheme], bytes, {layout[0], layout[1], layout[2]},
+                {network[0], network[1], network[2]}, {codec[0], codec[1], codec[2]}, partial);
+    return std::tuple(forecast.steps, forecast.host_bytes, forecast.rack_bytes, forecast.seconds,
+                      forecast.limit);
+  });
+  module.def("choose_allreduce", [](double bytes, Sizes layout, double growth) {
     return &ChooseScheme(Kind::kAllreduce, bytes, {layout[0], layout[1], layout[2]},
-                         AlgorithmFamily::kAuto) -
+                         AlgorithmFamily::kAuto, {}, growth) -
            Schemes().data();
   });
 }

@@ -24,11 +24,15 @@ Status ChainScan(Steps& steps, const Call& call);
 // These relay values, and need at least two members.
 Status RingAllreduce(Steps& steps, const Call& call);
 Status RingAllgather(Steps& steps, const Call& call);
+Status RingReduceScatter(Steps& steps, const Call& call);
 Status TreeAllreduce(Steps& steps, const Call& call);
 Status TreeAllgather(Steps& steps, const Call& call);
 Status DoublingAllreduce(Steps& steps, const Call& call);
 Status HalvingDoublingAllreduce(Steps& steps, const Call& call);
 Status DoublingAllgather(Steps& steps, const Call& call);
+
+// The ring passes through the members in `order`, or if that is empty in their own.
+Status RingReduceScatterAlong(std::span<const int> order, Steps& steps, const Call& call);
 
 // For a call with encoded leaves. It has ChooseAlgorithm's choice carry the exact ones.
 Status CompressedCollective(Steps& steps, const Call& call);

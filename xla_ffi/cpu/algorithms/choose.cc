@@ -28,7 +28,8 @@ Algorithm ChooseAlgorithm(const Call& call, int members, AlgorithmFamily family)
     case Kind::kAllgather:
       return Fastest(call, members, family);
     case Kind::kReduceScatter:
-      return DirectReduceScatter;
+      return family == AlgorithmFamily::kRing && members > 1 ? RingReduceScatter
+                                                             : DirectReduceScatter;
     case Kind::kAlltoall:
       return DirectAlltoall;
     case Kind::kBroadcast:

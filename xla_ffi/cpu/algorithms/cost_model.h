@@ -1,4 +1,4 @@
-// A model of the time that an allreduce or an allgather takes, within a host or between hosts.
+// A model of the time that a collective takes, within a host or between hosts.
 // `auto` chooses by it, and `jaxcoll plan` prints it.
 #pragma once
 
@@ -52,13 +52,18 @@ struct Forecast {
 // The size of a staging buffer between hosts.
 u64 NetworkCapacity(int members);
 
-// `bytes` is one member's input. Ranks are taken to be numbered by rack and host. Only a
-// hierarchical scheme takes a codec.
+// `bytes` is the call's bucket, and a partial of it travels as `partial` times that. Ranks are
+// taken to be numbered by rack and host. Only a hierarchical scheme takes a codec.
 Forecast Predict(const Scheme& scheme, double bytes, Layout layout, const Speeds& speeds = {},
-                 const CodecCost& codec = {});
+                 const CodecCost& codec = {}, double partial = 1);
 
-// The fastest of the family, for an allreduce or an allgather. `growth` is its PartialGrowth.
+bool HasSchemes(Kind kind);
+
+// The fastest of the family, or of all if that has none. `growth` is the call's PartialGrowth.
 const Scheme& ChooseScheme(Kind kind, double bytes, Layout layout, AlgorithmFamily family,
                            const Speeds& speeds = {}, double growth = 0);
+
+// Whether a barrier hears from everyone sooner than a message from each would.
+bool BarrierIsCheaper(int members, const Speeds& speeds);
 
 }  // namespace jaxcoll

@@ -5,7 +5,7 @@ namespace jaxcoll {
 // Everyone sends their block straight to everyone.
 Status DirectAllgather(Steps& steps, const Call& call) {
   return Pipeline(
-      Chunks(call.bytes, steps.transport().capacity()),
+      Chunks(call.bytes, steps.shared_capacity()),
       [&](Range chunk) {
         JAXCOLL_TRY(steps.ShareInput(call, chunk));
         steps.CopyInputToOutput(call, 0, steps.rank(), chunk);

@@ -4,6 +4,7 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/relay.h"
+#include "cpu/algorithms/schemes.h"
 
 namespace jaxcoll {
 namespace {
@@ -82,7 +83,25 @@ Status HalveThenDouble(Relay& relay, const Cube& cube, Range chunk, Partial own)
   return {};
 }
 
+void CubeFlows(int members, bool halves, const Flow& flow) {
+  for (int member = 0; member < members; ++member) {
+    const Cube cube(member, members);
+    if (cube.shares_corner() && member % 2 == 0) {
+      flow(member, member + 1, 1, 0);
+      flow(member + 1, member, 0, 1);
+      continue;
+    }
+    for (int bit = 1; bit < cube.corners(); bit *= 2) {
+      const double share = 1.0 * bit / cube.corners();
+      flow(member, cube.Partner(bit), halves ? share : 1, halves ? share : 0);
+    }
+  }
+}
+
 }  // namespace
+
+void DoublingFlows(int members, const Flow& flow) { CubeFlows(members, false, flow); }
+void HalvingDoublingFlows(int members, const Flow& flow) { CubeFlows(members, true, flow); }
 
 // Partners trade the whole bucket in every step.
 Status DoublingAllreduce(Steps& steps, const Call& call) { return RunOnCube(steps, call, Double); }

@@ -7,7 +7,7 @@
 namespace jaxcoll {
 namespace {
 
-constexpr int kMaxTerms = 3;
+constexpr int kMaxTerms = 4;
 
 // Calls `visit(place in the output, offset in the message, bytes)`.
 template <typename Visit>
@@ -84,8 +84,9 @@ Status Relay::Reduce(std::span<const int> members, Range range, Partial own, std
   ForEachPieceOfPartial(call_, range, [&](const Piece& piece, u64 offset, bool wide) {
     const std::byte* sources[kMaxTerms];
     bool wide_sources[kMaxTerms];
+    const std::byte* input = piece.leaf.input + block_ * piece.leaf.bytes + piece.in_leaf;
     for (int i = 0; i < count; ++i) {
-      sources[i] = values[i] ? values[i] + offset : piece.leaf.input + piece.in_leaf;
+      sources[i] = values[i] ? values[i] + offset : input;
       wide_sources[i] = wide && values[i];
     }
     steps_.kernels().reduce(

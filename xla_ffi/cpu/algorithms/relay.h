@@ -1,4 +1,4 @@
-// The verbs of algorithms in which members pass on what they have received: the ring, the tree and
+// The verbs of algorithms in which members pass on what they have received: rings, trees and
 // recursive doubling. They need at least two members.
 #pragma once
 
@@ -8,6 +8,10 @@
 #include "cpu/algorithms/steps.h"
 
 namespace jaxcoll {
+
+// A chunk that many members pass on in turn: long enough to be worth a message, and short enough to
+// fill a long chain soon. The staging buffers of every host hold it.
+inline constexpr u64 kRelayBytes = 128 << 10;
 
 // A partial that lies in a staging buffer.
 struct Partial {
@@ -39,10 +43,13 @@ class Relay {
   // It sends an empty message, and the later verbs await the neighbour's, so it adds no step.
   Status BeginHandshake();
 
+  // From here on, this member's input is this block of its leaves.
+  void UseBlock(int block) { block_ = block; }
+
   // Sends a range of `own`, which is the input or the newest partial.
   Status SendPartial(int peer, Partial own, Range range);
 
-  // Combines one value for each of up to three `members`, in that order: `*own` for this member,
+  // Combines one value for each of up to four `members`, in that order: `*own` for this member,
   // and its next message for a peer. The result replaces `*own`.
   Status Combine(std::span<const int> members, Range range, Partial* own);
 
@@ -64,6 +71,7 @@ class Relay {
 
   Steps& steps_;
   const Call& call_;
+  int block_ = 0;
   bool handshake_due_ = false;
   bool has_staged_ = false;
 };

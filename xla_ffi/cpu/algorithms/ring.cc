@@ -43,4 +43,35 @@ Status RingAllgather(Steps& steps, const Call& call) {
   });
 }
 
+// Each block goes round once to be combined, and ends at the member that it belongs to. Two chunks
+// take turns, so that one travels while the other is combined.
+Status RingReduceScatterAlong(std::span<const int> order, Steps& steps, const Call& call) {
+  Relay relay(steps, call);
+  const int members = steps.size(), place = std::ranges::find(order, steps.rank()) - order.begin();
+  const auto behind = [&](int back) {
+    return order.empty() ? relay.Neighbour(-back) : order[(place + members - back) % members];
+  };
+  const int next = behind(members - 1);
+  const std::array terms = {behind(1), steps.rank()};
+  const auto pass_on = [&](int back, Range chunk) {
+    relay.UseBlock(behind(back));
+    if (back == members) return relay.Finish(terms, chunk, {});
+    Partial partial;
+    if (back > 1) JAXCOLL_TRY(relay.Combine(terms, chunk, &partial));
+    return relay.SendPartial(next, partial, chunk);
+  };
+  const Chunks chunks(call.bytes, relay.partial_capacity());
+  for (u64 first = 0; first < chunks.count(); first += 2) {
+    for (int back = 1; back <= members; ++back) {
+      JAXCOLL_TRY(pass_on(back, chunks[first]));
+      if (first + 1 < chunks.count()) JAXCOLL_TRY(pass_on(back, chunks[first + 1]));
+    }
+  }
+  return {};
+}
+
+Status RingReduceScatter(Steps& steps, const Call& call) {
+  return RingReduceScatterAlong({}, steps, call);
+}
+
 }  // namespace jaxcoll

@@ -1,5 +1,6 @@
 // The calls in which only the root holds the whole. Each begins with a message between every two
 // members, empty if need be: without it, members that disagree about the root might never find out.
+// A large group between hosts has a barrier in place of the empty ones: see net::SparseTransport.
 #include "cpu/algorithms/algorithms.h"
 
 namespace jaxcoll {
@@ -17,7 +18,7 @@ Status SendToRoot(Steps& steps, const Call& call, Range chunk) {
 Status DirectGather(Steps& steps, const Call& call) {
   const int self = steps.rank(), root = call.sources[0];
   return Pipeline(
-      Chunks(call.bytes, steps.transport().capacity()),
+      Chunks(call.bytes, steps.shared_capacity()),
       [&](Range chunk) { return SendToRoot(steps, call, chunk); },
       [&](Range chunk) {
         if (self != root) return steps.ReceiveEmpty(chunk, [](int) { return true; });
@@ -47,7 +48,7 @@ Status DirectScatter(Steps& steps, const Call& call) {
 // One step, in which the root receives and combines everyone's bucket.
 Status DirectReduce(Steps& steps, const Call& call) {
   return Pipeline(
-      Chunks(call.bytes, steps.transport().capacity()),
+      Chunks(call.bytes, steps.shared_capacity()),
       [&](Range chunk) { return SendToRoot(steps, call, chunk); },
       [&](Range chunk) {
         if (steps.rank() != call.sources[0]) {

@@ -2,6 +2,9 @@
 
 #include <bit>
 #include <cmath>
+#include <map>
+
+#include "cpu/algorithms/spanning_tree.h"
 
 namespace jaxcoll {
 namespace {
@@ -11,26 +14,72 @@ double CeilLog(double n) { return std::bit_width(static_cast<u64>(std::ceil(n)) 
 
 // Members beyond a power of two hand their input to a neighbour, and get the result back.
 double FoldSteps(double n) { return std::has_single_bit(static_cast<u64>(n)) ? 0 : 2; }
-double FoldOutflow(double n, double unit) { return unit == 1 ? FoldSteps(n) / 2 : 0; }
 
 // One pass gathers, and two reduce and then gather.
 Counts CountLevels(Layout layout, double passes, double chunk) {
-  const double racks = std::ceil(1.0 * layout.members / layout.in_a_rack);
-  const double hosts = std::ceil(1.0 * layout.in_a_rack / layout.on_a_host);
+  const auto [racks, hosts] = CountUnits(layout);
   return {passes * ((racks > 1) + (hosts > 1)), passes * (racks + hosts - 2), 1, chunk, true};
 }
 
-// The edges of the tree that leave a unit. For a unit of several members this is an estimate.
-double TreeEdges(double n, double unit) {
-  return unit > 1 ? 1 + CeilLog(n / unit) : n < 6 ? std::min(2.0, n - 1) : 3;
+// The share of all blocks that a unit sends towards their owners. What stands for one member is
+// its input, and for several a partial.
+double TermsOfLevels(Layout layout, double unit, double partial) {
+  const auto term = [&](double members) { return members > 1 ? partial : 1; };
+  const double rack = layout.in_a_rack;
+  return (1 - rack / layout.members) * term(rack) * unit / rack + (1 - unit / rack) * term(unit);
 }
 
-double EachToEach(double n, double unit) { return unit * (n - unit); }
+double EachToEach(Layout layout, double unit, double) { return unit * (layout.members - unit); }
+double OthersBlocks(Layout layout, double unit, double) { return layout.members - unit; }
+double RoundTheRing(Layout layout, double, double partial) {
+  return (layout.members - 1) * partial;
+}
+
+// It adds up the flows once for each size of group and unit.
+template <void (*Flows)(int, const Flow&)>
+double Busiest(Layout layout, double unit, double partial) {
+  struct Sent {
+    double narrow = 0, wide = 0;  // If a partial is as long as the bucket, and twice as long.
+  };
+  thread_local std::map<std::pair<int, int>, Sent> known;
+  const int size = static_cast<int>(unit);
+  const auto [entry, is_new] = known.try_emplace({layout.members, size});
+  Sent& most = entry->second;
+  if (is_new) {
+    std::vector<Sent> by_unit(layout.members / size + 1);
+    Flows(layout.members, [&](int from, int to, double partials, double results) {
+      if (from / size == to / size) return;
+      Sent& sent = by_unit[from / size];
+      most = {std::max(most.narrow, sent.narrow += partials + results),
+              std::max(most.wide, sent.wide += 2 * partials + results)};
+    });
+  }
+  return most.narrow + (partial - 1) * (most.wide - most.narrow);
+}
+
+// A greeting, and then a wave each way: one of empty messages and one of chunks.
+template <TreeShape kShape>
+Counts CountTree(Layout layout) {
+  const double depth = TreeDepth(kShape, layout) + (layout.on_a_host > 1);
+  return {1 + 2 * depth, kShape == TreeShape::kChain ? 1 : 2, 1, 1, true, true, depth - 1};
+}
+
+template <TreeShape kShape>
+double TreeChildren(Layout layout, double unit, double partial) {
+  const auto [racks, hosts] = CountUnits(layout);
+  const int others = (unit < layout.in_a_rack ? std::max(racks, hosts) : racks) - 1;
+  return partial * std::min(others, kShape == TreeShape::kChain ? 1 : 2);
+}
+
+using enum TreeShape;
 
 constexpr Scheme kSchemes[] = {
     {"hierarchical", Kind::kAllreduce, AlgorithmFamily::kAuto, TwoShotAllreduce,
      [](Layout layout) { return CountLevels(layout, 2, 1); },
-     [](double n, double unit) { return 2 * (1 - unit / n); }, /*hierarchical=*/true},
+     [](Layout layout, double unit, double partial) {
+       return TermsOfLevels(layout, unit, partial) + 1 - unit / layout.members;
+     },
+     Routing::kHierarchical},
 
     {"one shot", Kind::kAllreduce, AlgorithmFamily::kAuto, OneShotAllreduce,
      [](Layout layout) { return Counts{1, layout.members - 1.0, 1, 1, true}; }, EachToEach},
@@ -40,21 +89,20 @@ constexpr Scheme kSchemes[] = {
        const double n = layout.members;
        return Counts{2 * (n - 1), 2 * (n - 1), 2 - 2 / n, n, false};
      },
-     [](double n, double) { return 2 - 2 / n; }, false, /*partial_share=*/0.5},
+     [](Layout layout, double, double partial) {
+       return (partial + 1) * (1 - 1.0 / layout.members);
+     }},
 
     {"tree", Kind::kAllreduce, AlgorithmFamily::kTree, TreeAllreduce,
      [](Layout layout) { return Counts{2 * FloorLog(layout.members), 3, 2, 1, true, false}; },
-     TreeEdges, false, /*partial_share=*/0.5},
+     Busiest<TreeAllreduceFlows>},
 
     {"doubling", Kind::kAllreduce, AlgorithmFamily::kRecursiveDoubling, DoublingAllreduce,
      [](Layout layout) {
        const double steps = FloorLog(layout.members) + FoldSteps(layout.members);
        return Counts{steps, steps, steps, 1, false};
      },
-     [](double n, double unit) {
-       return unit * (unit > 1 ? CeilLog(n / unit) : FloorLog(n)) + FoldOutflow(n, unit);
-     },
-     false, /*partial_share=*/1},
+     Busiest<DoublingFlows>},
 
     {"halving, doubling", Kind::kAllreduce, AlgorithmFamily::kRecursiveDoubling,
      HalvingDoublingAllreduce,
@@ -62,12 +110,11 @@ constexpr Scheme kSchemes[] = {
        const double n = layout.members, steps = 2 * FloorLog(n) + FoldSteps(n);
        return Counts{steps, steps, 2 - 2 / n + FoldSteps(n), 1, false};
      },
-     [](double n, double unit) { return 2 * unit * (1 - unit / n) + FoldOutflow(n, unit); }, false,
-     /*partial_share=*/0.5},
+     Busiest<HalvingDoublingFlows>},
 
     {"hierarchical", Kind::kAllgather, AlgorithmFamily::kAuto, DirectAllgather,
-     [](Layout layout) { return CountLevels(layout, 1, 1.0 / layout.members); },
-     [](double n, double unit) { return n - unit; }, /*hierarchical=*/true},
+     [](Layout layout) { return CountLevels(layout, 1, 1.0 / layout.members); }, OthersBlocks,
+     Routing::kHierarchical},
 
     {"direct", Kind::kAllgather, AlgorithmFamily::kAuto, DirectAllgather,
      [](Layout layout) { return Counts{1, layout.members - 1.0, 1, 1, true}; }, EachToEach},
@@ -77,21 +124,22 @@ constexpr Scheme kSchemes[] = {
        const double steps = layout.members - 1;
        return Counts{steps, steps, steps, 1, false};
      },
-     [](double n, double) { return n - 1; }},
+     RoundTheRing},
 
     {"tree", Kind::kAllgather, AlgorithmFamily::kTree, TreeAllgather,
      [](Layout layout) {
        const double n = layout.members;
        return Counts{2 * FloorLog(n), 3, n, 1 / n, true};
      },
-     [](double n, double unit) { return n * TreeEdges(n, unit); }},
+     Busiest<TreeAllgatherFlows>},
 
     {"doubling", Kind::kAllgather, AlgorithmFamily::kRecursiveDoubling, DoublingAllgather,
      [](Layout layout) {
        const double n = layout.members;
        return Counts{CeilLog(n), CeilLog(n), n - 1, 1 / n, false};
      },
-     [](double n, double unit) {
+     [](Layout layout, double unit, double) {
+       const double n = layout.members;
        double blocks = 0;
        for (double held = 1; held < n; held *= 2) {
          const double sent = std::min(held, n - held);
@@ -99,6 +147,47 @@ constexpr Scheme kSchemes[] = {
        }
        return blocks;
      }},
+
+    {"hierarchical", Kind::kReduceScatter, AlgorithmFamily::kAuto, DirectReduceScatter,
+     [](Layout layout) { return CountLevels(layout, 1, 1.0 / layout.members); },
+     [](Layout layout, double unit, double partial) {
+       return layout.members * TermsOfLevels(layout, unit, partial);
+     },
+     Routing::kHierarchical},
+
+    {"ring", Kind::kReduceScatter, AlgorithmFamily::kRing, RingReduceScatter,
+     [](Layout layout) {
+       const double steps = layout.members - 1;
+       return Counts{steps, steps, steps, 1, true};
+     },
+     RoundTheRing, Routing::kRing},
+
+    {"hierarchical", Kind::kBroadcast, AlgorithmFamily::kAuto, DirectRoute,
+     [](Layout layout) { return CountLevels(layout, 1, 1); },
+     [](Layout layout, double unit, double) {
+       const auto [racks, hosts] = CountUnits(layout);
+       return racks - 1.0 + (unit < layout.in_a_rack ? hosts - 1 : 0);
+     },
+     Routing::kHierarchical},
+
+    {"chain", Kind::kBroadcast, AlgorithmFamily::kRing, nullptr, CountTree<kChain>,
+     TreeChildren<kChain>, Routing::kChain},
+
+    {"tree", Kind::kBroadcast, AlgorithmFamily::kTree, nullptr, CountTree<kBinary>,
+     TreeChildren<kBinary>, Routing::kBinaryTree},
+
+    {"direct", Kind::kReduce, AlgorithmFamily::kAuto, DirectReduce,
+     [](Layout layout) { return Counts{1, layout.members - 1.0, 1, 1, true}; }, OthersBlocks},
+
+    {"two shots", Kind::kReduce, AlgorithmFamily::kAuto, TwoShotReduce,
+     [](Layout layout) { return Counts{2, 2 * (layout.members - 1.0), 1, 1, true}; },
+     [](Layout layout, double unit, double) { return (unit + 1) * (1 - unit / layout.members); }},
+
+    {"chain", Kind::kReduce, AlgorithmFamily::kRing, nullptr, CountTree<kChain>,
+     TreeChildren<kChain>, Routing::kChain},
+
+    {"tree", Kind::kReduce, AlgorithmFamily::kTree, nullptr, CountTree<kBinary>,
+     TreeChildren<kBinary>, Routing::kBinaryTree},
 };
 
 }  // namespace

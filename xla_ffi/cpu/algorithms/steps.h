@@ -49,6 +49,14 @@ class Steps {
   // The most that fits a staging buffer once for each member.
   u64 slice_capacity() const { return transport_.capacity() / slices_ / kCacheLine * kCacheLine; }
 
+  // The most that a member sends to one who gets as much from every other. A staging buffer grows
+  // with the group, so with whole ones that member's unread messages would grow with its square.
+  u64 shared_capacity() const {
+    const u64 capacity = transport_.capacity();
+    return std::min(capacity,
+                    std::max<u64>(256 << 10, capacity / size() / kCacheLine * kCacheLine * 8));
+  }
+
   // Calls `visit(peer)` for the others, starting at the next one so that they do not all queue for
   // the same member, and stops at the first failure.
   template <typename Visit>
@@ -60,8 +68,8 @@ class Steps {
   Status SendToPeers(const std::byte* data, u64 bytes);
 
   // These two are the first of two stages of a Pipeline, whose second reads from every peer. One
-  // sends all the same chunk of `capacity`, and the other each a chunk of `slice_capacity` from
-  // that peer's block.
+  // sends all the same chunk of `shared_capacity`, and the other each a chunk of `slice_capacity`
+  // from that peer's block.
   Status ShareInput(const Call& call, Range chunk);
   Status ScatterBlocks(const Call& call, Range chunk);
 

@@ -4,6 +4,7 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/relay.h"
+#include "cpu/algorithms/schemes.h"
 
 namespace jaxcoll {
 namespace {
@@ -48,7 +49,31 @@ Status HandDown(Relay& relay, const Node& node, Blocks blocks, const Chunks& chu
   });
 }
 
+// Calls `visit(parent, branch)` for every edge.
+template <typename Visit>
+void ForEachEdge(Blocks tree, Visit visit) {
+  for (const Blocks branch : Branches(tree)) {
+    if (branch.count == 0) continue;
+    visit(tree.first, branch);
+    ForEachEdge(branch, visit);
+  }
+}
+
 }  // namespace
+
+void TreeAllreduceFlows(int members, const Flow& flow) {
+  ForEachEdge({0, members}, [&](int parent, Blocks branch) {
+    flow(branch.first, parent, 1, 0);
+    flow(parent, branch.first, 0, 1);
+  });
+}
+
+void TreeAllgatherFlows(int members, const Flow& flow) {
+  ForEachEdge({0, members}, [&](int parent, Blocks branch) {
+    flow(branch.first, parent, 0, branch.count);
+    flow(parent, branch.first, 0, members);
+  });
+}
 
 Status TreeAllreduce(Steps& steps, const Call& call) {
   Relay relay(steps, call);

@@ -2,10 +2,8 @@
 #pragma once
 
 #include "core/communicator.h"
-#include "cpu/algorithms/cost_model.h"
-#include "cpu/algorithms/hierarchy.h"
+#include "cpu/net/dispatcher.h"
 #include "cpu/net/transport.h"
-#include "cpu/net/workspace.h"
 #include "cpu/shm/transport.h"
 
 namespace jaxcoll {
@@ -36,20 +34,13 @@ class NetCommunicator final : public Communicator {
   bool GainsFromOverlap(const Call& call) const override;
 
  private:
-  Status Dispatch(const Call& call);
-  Status RunPairwise(const Call& call);
-  Status RunHierarchically(const Call& call);
-
   const Group group_;
   const u64 members_hash_;
   const DeviceResources resources_;
   const std::vector<int> endpoints_;
-  const Layout layout_;
   net::NetTransport outermost_, within_rack_, within_host_by_network_;
   shm::ShmTransport within_host_;
-  Steps steps_;                         // For algorithms that know no levels.
-  Steps other_hosts_, own_host_;        // The two halves of a call that IsPairwise.
-  std::optional<Hierarchy> hierarchy_;  // Unless the hosts are the only level.
+  net::Dispatcher dispatcher_;
   u64 sequence_ = 0;
 };
 

@@ -9,7 +9,7 @@
 namespace jaxcoll::net {
 
 // Raise it with any change to what a network or an algorithm sends.
-inline constexpr int kWireProtocol = 3;
+inline constexpr int kWireProtocol = 4;
 
 // A receiver holds this many messages of each peer, so a sender can be at least that far ahead.
 inline constexpr u64 kCredits = 16;
