@@ -114,14 +114,15 @@ class _LocalSteps:
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         check_format(_CALLER, state, LocalStepsState)
         who = resolve(_CALLER, self.axis_name, group=self.group)
-        self._check_params(params, state, who)
+        stacked = self._split(params)
+        _check_params(params, stacked, state, who)
 
         local_state = jax.tree.map(lambda x: rows.own(x, who), state.local_state)
         updates, local_state = self.inner.update(updates, local_state, params, **extra)
 
         index = jnp.minimum(state.steps % self.every, self.count - 1)
         is_due = (state.steps >= self.every) & (state.steps % self.every < self.count)
-        own = parts.take(self._split(params), index)
+        own = parts.take(stacked, index)
         before = _take(state, index)
         after = branch(is_due, lambda: self._outer_step(before, own, params, who), lambda: before)
 
@@ -173,22 +174,23 @@ class _LocalSteps:
             group=self.group,
         )
 
-    def _check_params(self, params: Any, state: LocalStepsState, who: Participants) -> None:
-        if params is None:
-            raise UsageError(f"{_CALLER} needs the parameters. Call update(grads, state, params).")
-        wanted = [each.shape for each in jax.tree.leaves(jax.eval_shape(self._split, params))]
-        if wanted != [jnp.shape(each) for each in jax.tree.leaves(state.shared)]:
+
+def _check_params(params: Any, stacked: Any, state: LocalStepsState, who: Participants) -> None:
+    if params is None:
+        raise UsageError(f"{_CALLER} needs the parameters. Call update(grads, state, params).")
+    wanted = [each.shape for each in jax.tree.leaves(stacked)]
+    if wanted != [jnp.shape(each) for each in jax.tree.leaves(state.shared)]:
+        raise UsageError(
+            f"{_CALLER} got a state that was made for other parameters, or for another number "
+            "of fragments. Pass the same fragments= as then, or call init again."
+        )
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if axes := operands.invariant_axes(leaf, who):
             raise UsageError(
-                f"{_CALLER} got a state that was made for other parameters, or for another number "
-                "of fragments. Pass the same fragments= as then, or call init again."
+                f"{_CALLER} got params{jax.tree_util.keystr(path)}, which is replicated over "
+                f"{axes[0]!r}, but each participant trains parameters of its own. Give them a "
+                "leading axis that shard_map splits, and pass each participant's row."
             )
-        for path, leaf in jax.tree.leaves_with_path(params):
-            if axes := operands.invariant_axes(leaf, who):
-                raise UsageError(
-                    f"{_CALLER} got params{jax.tree_util.keystr(path)}, which is replicated over "
-                    f"{axes[0]!r}, but each participant trains parameters of its own. Give them a "
-                    "leading axis that shard_map splits, and pass each participant's row."
-                )
 
 
 def _check_floats(params: Any) -> None:
