@@ -135,6 +135,32 @@ def test_two_jobs_of_one_user_on_one_path_do_not_mix(zookeeper, workers, told_by
     assert lines == [f"{[which] * 2}\n" for which in "xyyx"]
 
 
+@pytest.mark.parametrize("elastic", [0, 1])
+def test_runs_of_a_sweep_that_have_no_name_are_refused_and_not_mixed(workers, elastic):
+    script = """
+    import os, jaxcoll
+    jaxcoll.init()
+    print(jaxcoll.allgather_object(os.environ["RATE"]))
+    """
+    env = {"JAXCOLL_COORDINATOR": workers.address, "JAXCOLL_INTERFACE": "lo"}
+    with forks.Job(script, 2, env=env | {"JAXCOLL_ELASTIC": elastic}) as job:
+        job.start(None, {"RATE": "slow"})
+        wait_until(lambda: coordinator_in(job.directory), "the first worker")
+        job.start(None, {"RATE": "fast"})
+        wait_until(lambda: any(each.poll() for each in job.processes), "a refusal")
+        if elastic:  # The job that came first goes on.
+            refused = job.results()[0].returncode
+            job.start(None, {"RATE": "fast" if refused else "slow", "UNREAD": "x"})
+        results = job.wait()
+        assert_none_left(job.directory)
+    errors = [each.stderr for each in results if each.returncode]
+    assert len(errors) == 2 - elastic
+    for error in errors:
+        assert "differ in the program's variables" in error and "no JAXCOLL_JOB" in error, error
+        assert "RATE#" in error and "slow" not in error
+    assert set(forks.printed(results)) <= {"", "['slow', 'slow']\n", "['fast', 'fast']\n"}
+
+
 def test_secret_files_that_differ_are_named_before_the_start_timeout(workers, tmp_path):
     script = """
     import jaxcoll
@@ -298,7 +324,7 @@ def test_a_job_on_two_hosts_that_starts_before_its_zookeeper():
 
 
 def test_an_elastic_job_outlives_its_coordinator(workers):
-    with LoggedJob(2, env={"JAXCOLL_COORDINATOR": workers.address}) as job:
+    with LoggedJob(2, env={"JAXCOLL_COORDINATOR": workers.address, "JAXCOLL_JOB": "run7"}) as job:
         job.await_members([job.add({"JAXCOLL_SIZE": 2}) for _ in range(2)])
         job.await_members([0, 1, job.add()])
         (old := coordinator_in(job.directory)).suspend()

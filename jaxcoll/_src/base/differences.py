@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from jaxcoll._src.base.errors import tag
 from jaxcoll._src.base.naming import name_ranks
 
+# The facts of a job with no name, which tell it from another with the same command.
+FILES, VARIABLES = "the program's files", "the program's variables"
 _MAX_VALUES = 8
 
 
@@ -27,11 +29,13 @@ def table(facts: Sequence[Mapping[str, str]], hosts: Sequence[str]) -> str | Non
             rows.append((name, "...", f"{rest} more values"))
     names, texts = (max(len(row[column]) for row in rows) for column in range(2))
     body = "".join(f"  {name:{names}}  {value:{texts}}  {who}\n" for name, value, who in rows)
-    return (
-        f"the ranks differ in {', '.join(differing)}.\n{body}"
-        "Install the same versions, and set the same variables, for every rank."
-        + tag("mismatch", at_fault)
-    )
+    fix = "Install the same versions, and set the same variables, for every rank."
+    if FILES in differing or VARIABLES in differing:
+        fix = (
+            "They may be of different jobs, since they have no JAXCOLL_JOB. Set it to one name for "
+            "all workers of a job, and to another for each other job."
+        )
+    return f"the ranks differ in {', '.join(differing)}.\n{body}{fix}{tag('mismatch', at_fault)}"
 
 
 def dissenters(parties: Iterable[Sequence[int]]) -> list[int]:

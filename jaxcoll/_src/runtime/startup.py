@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import math
 import secrets
 import threading
@@ -20,7 +19,7 @@ from jaxcoll._src.runtime.faults import monitor
 from jaxcoll._src.runtime.faults.monitor import FaultMonitor
 from jaxcoll._src.runtime.members import Job
 from jaxcoll._src.runtime.network import protocol, secret
-from jaxcoll._src.runtime.rendezvous import facts, rendezvous, zookeeper
+from jaxcoll._src.runtime.rendezvous import facts, program, rendezvous, zookeeper
 from jaxcoll._src.runtime.rendezvous.client import ServiceRoute, Worker
 from jaxcoll._src.runtime.store import coordinator_is_silent
 
@@ -55,9 +54,10 @@ def connect(settings: Settings, job_id: str) -> Session:
             "JAX is configured for mutual TLS, which jaxcoll's coordinator does not offer. "
             "Call jax.distributed.initialize() before jaxcoll.init()."
         )
-    gather = functools.partial(facts.gather, settings, backend.make_all().values())
+    backends, job = backend.make_all().values(), settings.job or job_id
     secret.load(settings)  # So that a file that cannot be used is an error before any wait.
-    worker = Worker(settings, settings.job or job_id, gather)
+    of_program = program.facts(settings, job)
+    worker = Worker(settings, job, lambda: facts.gather(settings, backends) | of_program)
     if isinstance(settings.coordinator, ZooKeeperPath):
         assert settings.size is not None
         met = zookeeper.meet(settings.coordinator, settings.size, worker)

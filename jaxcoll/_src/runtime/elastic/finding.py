@@ -10,7 +10,7 @@ from jaxcoll._src.base.errors import JobError, tag
 from jaxcoll._src.runtime.coordinator import handshake, hosting
 from jaxcoll._src.runtime.elastic import service
 from jaxcoll._src.runtime.network import auth, interfaces, protocol, secret
-from jaxcoll._src.runtime.rendezvous import client, launchers, namesakes, zookeeper
+from jaxcoll._src.runtime.rendezvous import client, launchers, namesakes, program, zookeeper
 from jaxcoll._src.runtime.rendezvous.deadline import Deadline
 
 if TYPE_CHECKING:  # It needs kazoo, which is optional.
@@ -22,7 +22,7 @@ _START_SECONDS = 60.0
 
 def job_name(settings: Settings) -> str:
     """A user's jobs share a secret and may share a path, so unnamed ones differ by command."""
-    if settings.job or settings.secret or not isinstance(settings.coordinator, ZooKeeperPath):
+    if not program.is_unnamed(settings, settings.job):
         return settings.job or ""
     return secret.derive("", *namesakes.command()).hex()
 

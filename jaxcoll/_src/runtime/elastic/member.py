@@ -20,7 +20,7 @@ from jaxcoll._src.runtime.elastic.peers import Peers
 from jaxcoll._src.runtime.elastic.worlds import Generation, install_warm_up
 from jaxcoll._src.runtime.faults import exceptions
 from jaxcoll._src.runtime.network import identity
-from jaxcoll._src.runtime.rendezvous import facts
+from jaxcoll._src.runtime.rendezvous import facts, program
 from jaxcoll._src.runtime.rendezvous.deadline import Deadline
 
 _SLICE_SECONDS = 0.1
@@ -49,6 +49,7 @@ class Member:
         self.has_left = False
         self.has_sigterm = False  # One that comes in a run's last step counts in the next run.
         self.generation: Generation | None = None  # The one whose world is open.
+        self._facts = facts.gather(settings, ()) | program.facts(settings, settings.job)
         self._id = secrets.randbits(63)
         self._candidate: Mark | None = None
         self._peers = Peers(self._id, settings)
@@ -257,7 +258,7 @@ class Member:
             text(settings.rack or ""),
             settings.rank,
             settings.size,
-            {text(name): text(value) for name, value in facts.gather(settings, ()).items()},
+            {text(name): text(value) for name, value in self._facts.items()},
         )
         for _ in range(_MAX_HELLOS):
             connection, address = finding.connect(
