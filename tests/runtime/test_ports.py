@@ -40,9 +40,20 @@ SCRIPT = """
     while not os.path.exists("go"):
         time.sleep(0.05)
     crowded = total()
-    jaxcoll.shutdown()
-    jaxcoll.init()  # Through JAX's service, and with new connections.
-    print(f"sums {before} {crowded} {total()}\\n", end="")
+    if "JAXCOLL_ELASTIC" in os.environ:
+        from jaxcoll._src.runtime.elastic import member
+
+        def step(_):  # Its second try has new connections.
+            if rank == member.current().generation.start.generation == 0:
+                member.current().generation.abort("a fault that passes.")
+            return total()
+
+        after = jaxcoll.elastic.run(step, 0, until=bool)
+    else:
+        jaxcoll.shutdown()
+        jaxcoll.init()  # Through JAX's service, and with new connections.
+        after = total()
+    print(f"sums {before} {crowded} {after}\\n", end="")
 """
 
 
@@ -142,9 +153,9 @@ def try_unix(kind, name):
 
 
 def command_of(launcher, variables):
-    if launcher == "jaxcoll run":
-        run = [sys.executable, TESTS / "support/without_jax.py", "run", "--port", PORTS[-1]]
-        return [*run, "-np", 3, "-H", "node0:2,node1"]
+    if launcher != "mpirun":
+        run = [sys.executable, TESTS / "support/without_jax.py", *launcher.split()[1:]]
+        return [*run, "--port", PORTS[-1], "-np", 3, "-H", "node0:2,node1"]
     needs.require(None if shutil.which("mpirun.openmpi") else "Open MPI is not installed")
     variables["JAXCOLL_COORDINATOR"] = f"node0:{PORTS[-1]}"
     carried = [name for name in variables if name.startswith(("JAX", "PYTHON"))]
@@ -152,7 +163,7 @@ def command_of(launcher, variables):
     return ["mpirun.openmpi", *options, *(word for name in carried for word in ("-x", name))]
 
 
-@pytest.mark.parametrize("launcher", ["jaxcoll run", "mpirun"])
+@pytest.mark.parametrize("launcher", ["jaxcoll run", "mpirun", "jaxcoll run --elastic"])
 def test_every_listening_socket_drops_strangers_and_the_sums_are_right(site, tmp_path, launcher):
     (tmp_path / "job.py").write_text(textwrap.dedent(SCRIPT))
     ports = {"JAXCOLL_PORT_RANGE": f"{PORTS[0]}-{PORTS[-2]}"}
@@ -185,7 +196,7 @@ def test_every_listening_socket_drops_strangers_and_the_sums_are_right(site, tmp
             (host, port): [words[:128] for words in callers.values() if words]
             for host in site.hosts
             for port, callers in heard[host].items()
-            if port in PORTS or (launcher == "jaxcoll run" and port != 22)
+            if port in PORTS or (launcher != "mpirun" and port != 22)
         }
         everything = [words for each in handshakes.values() for words in each]
         assert {port for _, port in handshakes} <= set(PORTS)
@@ -204,7 +215,8 @@ def test_every_listening_socket_drops_strangers_and_the_sums_are_right(site, tmp
                 answers = on(host, try_tcp, address, recordings, stack)
                 (answering if answers else blocked).append(address)
         assert len(answering) >= 4 and {port for _, port in answering} <= set(PORTS)
-        assert [ip for ip, _ in blocked] == ["127.0.0.1"] * 3  # Gloo's.
+        of_gloo = [] if "--elastic" in launcher else ["127.0.0.1"] * 3
+        assert [ip for ip, _ in blocked] == of_gloo
 
         (tmp_path / "go").touch()
         output = job.communicate(timeout=120)[0]
