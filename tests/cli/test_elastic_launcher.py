@@ -157,6 +157,22 @@ def test_worker_0_is_rank_0_again_until_there_is_a_coordinator(launch):
     assert status == 8 and "worker 0 exited with status 8, and the job has no coordinator" in stderr
 
 
+def test_all_start_again_if_worker_0_takes_the_first_state_with_it(launch):
+    job = launch("-np 2 --max-restarts 1")
+    first, second = job.founders(2)
+    job.order(first, "coordinate 9")
+    job.workers(3)  # Its replacement comes in vain, and so does not count.
+    job.order(second, "fault 1")
+    first, second = sorted(job.workers(5)[3:], key=lambda worker: worker["JAXCOLL_RANK"])
+    job.order(first, "coordinate member")
+    job.order(second, "member 3")
+    told = iter(job.launcher.stderr.readline, "")
+    assert "jaxcoll: restarting the job (1 of 1).\n" in told
+    assert any("worker 1 exited with status 3. It is not replaced" in line for line in told)
+    job.order(first, "finished 0")
+    assert job.result()[0] == 0
+
+
 def test_a_signal_stops_the_job_and_replaces_nobody(launch):
     job = launch("-np 2 --max-restarts 2", env={"JAXCOLL_SECRET": "a-private-word"})
     job.begin(2)

@@ -157,6 +157,61 @@ def test_a_partition_leaves_one_side_going_on_or_none():
         assert [job.outcome(id) for id in ids] == [["Interrupted", len(digests), digests[-1]]] * 2
 
 
+RESTORING = """
+    import os, numpy as np, jaxcoll
+    from jaxcoll._src.training.elastic_state import sharing
+
+    jaxcoll.init()
+    rank = jaxcoll.rank()
+    state = np.full(3, 100 if str(rank) in os.environ["RESTORERS"] else 0)
+    if rank == 0:
+        sharing._send = lambda *_: os._exit(9)
+    try:
+        print(jaxcoll.elastic.run(lambda x: x + 1, state, until=lambda x: x[0] % 100 == 2)[0])
+    except jaxcoll.elastic.Interrupted as error:
+        print(error.steps, "before it had given the others its state" in str(error))
+"""
+
+
+@pytest.mark.parametrize(("restorers", "printed"), [("0", "0 True\n"), ("02", "102\n")])
+def test_no_fresh_state_replaces_the_checkpoint_of_a_rank_0_that_dies(restorers, printed):
+    ranks = forks.run_job(RESTORING, 3, env={"JAXCOLL_ELASTIC": 1, "RESTORERS": restorers})
+    assert forks.printed(ranks) == ["", printed, printed], ranks[1].stderr
+
+
+# Rank 0 learns of step 2 only from the next generation, and gets SIGTERM while that starts.
+TERMINATED_IN_A_REGROUP = """
+    import os, signal, jaxcoll
+    from jaxcoll._src.runtime.elastic import member, messages
+
+    def handle(self, channel, message, handle=member.Member._handle):
+        if isinstance(message, messages.Commit) and message.mark == (0, 1, 2):
+            return self.generation.abort("a fault that passes.")
+        handle(self, channel, message)
+
+    def fail_to_open(self, peers):
+        signal.raise_signal(signal.SIGTERM)
+        raise OSError("a second fault")
+
+    if os.environ["JAXCOLL_RANK"] == "0":
+        member.Member._handle = handle
+    jaxcoll.init()
+    if jaxcoll.rank() == 0:
+        member.Generation.open = fail_to_open
+    seen, run = [], jaxcoll.elastic.run
+    try:
+        print(run(lambda n: n + 1, 0, until=lambda n: n == 4, on_commit=seen.append))
+    except jaxcoll.elastic.Left as left:
+        print(left.state, left.steps, left.code)
+    print(seen)
+"""
+
+
+def test_on_commit_gets_the_last_step_after_a_sigterm_in_a_regroup():
+    ranks = forks.run_job(TERMINATED_IN_A_REGROUP, 2, env={"JAXCOLL_ELASTIC": 1}).assert_ok()
+    assert forks.printed(ranks) == ["2 2 143\n[1, 2]\n", "4\n[1, 2, 3, 4]\n"]
+
+
 def test_churn():
     churn.run(seed=1, events=14)
 
@@ -205,7 +260,8 @@ MANY_GENERATIONS = """
 
     jaxcoll.elastic.run(step, 0, until=lambda n: n == 24, on_commit=count)
     assert member.current().generation.start.generation == len(held) == 24
-    assert (np.min(held[-4:], 0) <= np.max(held[:4], 0)).all(), held
+    # One connection between the peers is open only at times. A leak would add 16 or more.
+    assert (np.min(held[-4:], 0) <= np.max(held[:4], 0) + [1, 0]).all(), held
 """
 
 

@@ -179,6 +179,69 @@ def test_founders_do_not_wait_for_one_that_has_died():
     assert job.last(1).workers == [1, 2]
 
 
+def founded(checksums):
+    """Rank 0 has yet to give its state. A worker with no checksum has not reached run()."""
+    job = Job(len(checksums))
+    for id in range(len(checksums)):
+        job.come(id)
+    for id, checksum in enumerate(checksums):
+        if checksum is not None:
+            job.say(id, m.FirstState(checksum))
+    return job
+
+
+@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("checksums", [(1, 2, 2), (None, 2, 2), (None, None, None), (1, 2, 1)])
+def test_only_an_equal_state_stands_in_for_that_of_rank_0(checksums, raises):
+    job = founded(checksums)
+    job.say(0, m.Goodbye("raised", True, 0)) if raises else job.membership.disconnect(0)
+    for id in (1, 2):
+        job.ready(id)
+    if checksums == (1, 2, 1):
+        assert job.last(1).workers == [2, 1]
+    else:
+        assert job.last(1).is_failure and "before it had given" in job.last(1).text
+
+
+def test_a_worker_that_has_received_the_first_state_passes_it_on():
+    job, mark = founded([1, 2, 2]), Mark(0, 1, 0)
+    job.vote([2], mark)
+    job.membership.disconnect(0)
+    job.ready(1)
+    job.ready(2, None, mark)
+    assert (job.last(1).workers, job.last(1).holders, job.last(1).mark) == ([2, 1], [0], mark)
+
+
+@pytest.mark.parametrize("has_new_coordinator", [False, True])
+def test_the_job_waits_for_a_silent_rank_0_that_has_the_first_state(has_new_coordinator):
+    job = Job(None, m.Record("old", 0, [0, 1], None, 1)) if has_new_coordinator else founded([1, 2])
+    job.come(1)
+    job.come(9)
+    job.wait(60, alive=[1, 9])
+    assert not any(record.generation for record in job.records)
+    job.come(0)
+    assert job.last(1).workers == [0, 1, 9]
+
+
+@pytest.mark.parametrize("fate", ["is replaced", "dies", "never comes"])
+def test_a_founder_on_another_host_does_not_take_the_place_of_rank_0(fate):
+    def come(id, host, rank):
+        job.say(id, m.Hello("", "", host, host, "", rank, None, {}))
+        job.ready(id)
+
+    job = Job(2)
+    if fate != "never comes":
+        come(0, "z", 0)
+        job.membership.disconnect(0)
+    come(1, "a", 1)
+    if fate == "is replaced":
+        come(2, "z", None)
+        assert job.last(1).workers == [2, 1]
+    else:
+        job.wait(301, alive=[1])
+        assert not job.records and "rank 0 has not come" in job.last(1).text
+
+
 def test_the_end_that_most_cut_links_share_is_left_out_until_it_reaches_the_rest():
     job = running()
     job.say(1, m.Unreachable(0, [0]))
@@ -260,6 +323,7 @@ def test_no_line_breaks_the_parser_or_the_coordinator():
     samples = [hello, m.Ready(1, FIRST, SECOND, ""), m.Vote(0, SECOND, False, False), RECORD]
     samples += [m.Unreachable(0, [1]), m.Reached(1)]
     samples += [m.Goodbye("left", True, 0), m.Reconnecting(), m.Ready(0, None, None, "")]
+    samples += [m.FirstState(1), m.Ready(1, None, FIRST, "")]
     outcomes = collections.Counter()
     for _ in range(300):
         job = running()

@@ -5,6 +5,7 @@ A worker keeps its number, which its replacement takes over. Its rank in the job
 
 import asyncio
 import collections
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping
@@ -30,11 +31,12 @@ class ElasticSupervisor(Supervisor):
         signals: list[int],
         grace: float,
         recruiter: Recruiter,
+        restarts: int,
         max_restarts: int,
     ) -> None:
         super().__init__(placement, relay, signals, grace)
         self._recruiter, self._max_restarts = recruiter, max_restarts
-        self._restarts = 0
+        self._restarts = restarts
         self._replacing: set[asyncio.Task] = set()
         self._choosing = asyncio.Lock()
         self._gone: list[Rank] = []  # Those that failed before the end, in order.
@@ -56,7 +58,18 @@ class ElasticSupervisor(Supervisor):
         if self._is_broken():  # The members have an error to handle, and may be saving the state.
             await self._wait(lambda: not self._workers() & self._members, self._grace)
         await self._flush()
-        return await self._conclude(self._judge())
+        outcome, restarts = await self._conclude(self._judge()), self._false_starts()
+        may_restart = outcome.failed and restarts > 0
+        return dataclasses.replace(outcome, failed=may_restart, restarts=restarts)
+
+    def _false_starts(self) -> int:
+        """How often worker 0 has failed before the others had its state.
+
+        Only a new start of all can replace it then: a newcomer would not restore as rank 0 does.
+        """
+        if self._has_begun or self._ranks[0].connection.lost:
+            return 0
+        return sum(worker.number == 0 for worker in self._gone)
 
     def _note(self, host: Connection, event: Message) -> None:
         match event:

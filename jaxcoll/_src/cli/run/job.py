@@ -71,19 +71,20 @@ class _Job:
         if plan.max_restarts:
             self._silence_limit = min(self._silence_limit, _LEASE_SECONDS)
         self._connections: list[Connection] = []  # Those with ranks, in the latest attempt.
+        self._restarts = 0
 
     async def run(self) -> int:
-        restarts, limit = 0, 0 if self._plan.settings.elastic else self._plan.max_restarts
+        limit = self._plan.max_restarts
         while True:
             outcome = await self._attempt()
             self._relay.say(outcome.text)
-            if not outcome.failed or restarts == limit or self._relay.reader_gone:
+            self._restarts += outcome.restarts
+            if not outcome.failed or self._restarts > limit or self._relay.reader_gone:
                 return outcome.status
             await self._wait_for_leases()
             if self._signals:
                 return outcome.status
-            restarts += 1
-            self._relay.say(f"jaxcoll: restarting the job ({restarts} of {limit}).\n")
+            self._relay.say(f"jaxcoll: restarting the job ({self._restarts} of {limit}).\n")
 
     async def _wait_for_leases(self) -> None:
         """Ranks on a host that is cut off must end first, or two attempts would write at once."""
@@ -132,8 +133,9 @@ class _Job:
         connect = functools.partial(self._connect_to, agents, source=None)
         recruiter = Recruiter(plan.hosts, list(placement), coordinator, connect, start)
         self._relay.say(_how_to_add_a_worker(plan, coordinator))
+        restarts = self._restarts, plan.max_restarts
         return ElasticSupervisor(
-            placement, self._relay, self._signals, plan.grace, recruiter, plan.max_restarts
+            placement, self._relay, self._signals, plan.grace, recruiter, *restarts
         )
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, Any], grace: float = 0.0) -> Any:

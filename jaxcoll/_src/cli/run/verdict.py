@@ -25,6 +25,7 @@ class Verdict:
     status: int
     text: str = ""
     failed: bool = False  # Unlike a job that was told to stop, it may be restarted.
+    restarts: int = 1  # How many of --max-restarts that takes.
 
 
 @dataclasses.dataclass

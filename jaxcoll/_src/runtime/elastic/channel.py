@@ -14,11 +14,14 @@ from jaxcoll._src.base.config import Address
 from jaxcoll._src.runtime.elastic import messages, service
 from jaxcoll._src.runtime.network import interfaces
 
+_ASK_MILLISECONDS = 20  # For a later answer, the wake-up of one more thread is of no account.
+_PEEK_BYTES = 256
+
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 class Channel:
-    """Both callbacks run on its thread. `on_loss` gets the reason, and is the last to be called."""
+    """Both callbacks run on its thread, except in `ask`. `on_loss` gets the reason, and is last."""
 
     def __init__(
         self,
@@ -35,6 +38,12 @@ class Channel:
         self._socket, self._on_message, self._on_loss = connection, on_message, on_loss
         self._sending = threading.Lock()
         self._is_closed = False
+        self._reading = threading.Lock()  # For the next three.
+        self._reader, self._silence = messages.Reader(), 0.0
+        self._events = select.epoll()  # Unlike with poll, `ask` can keep the thread asleep.
+        self._events.register(connection, select.EPOLLIN)
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(timeout)
         _open.add(connection)
@@ -58,6 +67,22 @@ class Channel:
             except OSError:
                 self._shut(socket.SHUT_RDWR)
 
+    def ask(self, message: messages.Message, *, usual_answer: messages.Message) -> None:
+        """Sends it. If the usual answer comes next and soon, the caller's thread handles that.
+
+        Every step waits for its vote's answer, and a second thread would cost it 0.2 ms.
+        """
+        with self._reading:
+            if self._events.closed:
+                return
+            self._events.modify(self._socket, 0)
+            try:
+                self.send(message)
+                if self._take(messages.encode(usual_answer)):
+                    self._on_message(self, usual_answer)
+            finally:
+                self._events.modify(self._socket, select.EPOLLIN)
+
     def close(self) -> None:
         self._is_closed = True
         self._shut(socket.SHUT_RDWR)
@@ -71,6 +96,19 @@ class Channel:
         with contextlib.suppress(OSError):
             self._socket.shutdown(how)
 
+    def _take(self, line: bytes) -> bool:
+        """Reads only `line`, so that the thread finds all else, and the end of the connection."""
+        if not (self._reader.is_between_messages and self._readable.poll(_ASK_MILLISECONDS)):
+            return False
+        with contextlib.suppress(OSError):
+            data = self._socket.recv(_PEEK_BYTES, socket.MSG_PEEK)
+            rest = data.lstrip(messages.HEARTBEAT)
+            if rest.startswith(line):
+                self._socket.recv(len(data) - len(rest) + len(line))
+                self._silence = 0.0
+                return True
+        return False
+
     def _read(self) -> None:
         try:
             reason = self._read_until_lost()
@@ -80,26 +118,26 @@ class Channel:
             self.send(messages.Reconnecting())
         self._heartbeat.stop()
         self._shut(socket.SHUT_RDWR)
-        with self._sending:
+        with self._reading, self._sending:
+            self._events.close()
             self._socket.close()
         if not self._is_closed:
             self._on_loss(self, reason)
 
     def _read_until_lost(self) -> str:
-        reader, readable = messages.Reader(), select.poll()
-        readable.register(self._socket, select.POLLIN)
-        silence = 0.0
-        while silence < self.timeout:
+        while self._silence < self.timeout:
             before, interval = time.monotonic(), self._interval()
-            if not readable.poll(interval * 1000):
-                # If we were stopped, so perhaps was the whole job.
-                silence += min(time.monotonic() - before, 2 * interval)
-                continue
-            if not (data := self._socket.recv(1 << 18)):
-                return "the connection was closed"
-            silence = 0.0
-            for message in reader.feed(data):
-                self._on_message(self, message)
+            self._events.poll(interval, 1)
+            with self._reading:
+                if not self._readable.poll(0):
+                    # If we were stopped, so perhaps was the whole job.
+                    self._silence += min(time.monotonic() - before, 2 * interval)
+                    continue
+                if not (data := self._socket.recv(1 << 18)):
+                    return "the connection was closed"
+                self._silence = 0.0
+                for message in self._reader.feed(data):
+                    self._on_message(self, message)
         return f"it has been silent for {self.timeout:g} s"
 
 

@@ -19,6 +19,7 @@ class Worker:
     is_reconnecting: bool = False
     has_left: bool = False
     has_stepped: bool = False  # Then its program is the job's.
+    first_state: int | None = None  # Its checksum.
     cut_from: set[int] = dataclasses.field(default_factory=set)
     times_barred: int = 0
     barred_until: float = 0.0

@@ -84,6 +84,9 @@ class Member:
     def begin_try(self) -> None:
         self._busy_since = time.monotonic()
 
+    def state_first_checksum(self, checksum: int) -> None:
+        self._send(m.FirstState(checksum))
+
     def vote(self, mark: Mark, *, is_done: bool, is_leaving: bool) -> m.Commit | None:
         """Gives None if the generation has ended with no decision. `regroup` then learns it."""
         generation = self.generation
@@ -92,7 +95,9 @@ class Member:
         if generation.fault():  # The step may have caught the error.
             return None
         self._candidate, self._commit = mark, None
-        self._send(m.Vote(generation.start.generation, mark, is_done, is_leaving))
+        vote = m.Vote(generation.start.generation, mark, is_done, is_leaving)
+        assert self._channel is not None
+        self._channel.ask(vote, usual_answer=m.Commit(mark, False, False))
         with self._changed:  # The coordinator keeps the deadline, and the channel watches it.
             while not (commit := self._take_commit()) and not generation.aborted_because:
                 self._changed.wait(_SLICE_SECONDS)

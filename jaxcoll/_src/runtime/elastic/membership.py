@@ -15,6 +15,7 @@ from jaxcoll._src.base.config import Settings
 from jaxcoll._src.base.errors import tag
 from jaxcoll._src.base.failure import Failure, read_tag
 from jaxcoll._src.runtime.elastic import messages as m
+from jaxcoll._src.runtime.elastic import origin
 from jaxcoll._src.runtime.elastic.generation import Generation, Worker
 from jaxcoll._src.runtime.elastic.messages import Mark, Message, text
 
@@ -61,6 +62,7 @@ class Membership:
         self._first_hello: m.Hello | None = None
         self._generation = Generation(-1, [], is_over=True)
         self._mark: Mark | None = None  # Of the last state that took effect.
+        self._origin = origin.Origin(next(iter(self._workers.values()), None))
         self._is_done = False  # Whether that ended a run().
         self._keepers = set(self._workers.values())  # Those who may hold it.
         self._strikes = 0
@@ -106,6 +108,8 @@ class Membership:
                     return None
             case m.Ready():
                 self._note_ready(worker, message)
+            case m.FirstState():
+                worker.first_state = message.checksum
             case m.Reached():
                 worker.cut_from.discard(message.worker)
                 if other := self._workers.get(message.worker):
@@ -175,6 +179,8 @@ class Membership:
         others = sum(each.is_founder for each in self._workers.values() if each is not worker)
         has_room = others < (self._settings.size or 0)
         worker.is_founder = self._is_founding and has_room and not hello.instance
+        if worker.is_founder:
+            self._origin.note_founder(hello)
         self._outside.report(f"a worker ({hello.host}) has come")
         return self._welcome(worker)
 
@@ -363,12 +369,30 @@ class Membership:
         chosen = self._choose()
         if self.end or (self._is_done and not chosen):  # Between two runs, nobody may need one.
             return None
-        has_state = self._mark is None or any(worker.holds(self._mark) for worker in chosen)
+        if self._mark is None and not any(map(self._has_state, chosen)):
+            return self._go_on_without_origin(chosen)
+        has_state = any(map(self._has_state, chosen))
         if self._is_recovering:  # Only a member can tell how far the job has come.
             has_state &= any(worker.ready for worker in generation.workers)
         if has_state and len(chosen) >= self._min_size:
             return self._start(chosen)
         return self._wait_for_more(len(chosen) if has_state else 0)
+
+    def _has_state(self, worker: Worker) -> bool:
+        return self._origin.is_shared_by(worker) if self._mark is None else worker.holds(self._mark)
+
+    def _go_on_without_origin(self, chosen: list[Worker]) -> None:
+        """A worker that has voted has received rank 0's state."""
+        readies = filter(None, (worker.ready for worker in chosen))
+        if received := [ready.candidate for ready in readies if ready.candidate]:
+            self._mark = max(received)
+            self._keepers = set(filter(self._has_state, chosen))
+            self._regroup()
+        elif any(self._has_state(each) and not each.has_left for each in self._workers.values()):
+            self._wait_for_more(0)
+        else:
+            why = " ".join([*self._generation.news, origin.LOST])
+            self._finish(why + tag("died", [0]), is_failure=True)
 
     def _found(self) -> None:
         waiting = [worker for worker in self._waiting() if worker.ready and not worker.ready.mark]
@@ -380,11 +404,15 @@ class Membership:
         )
         may_begin = is_whole or (is_late and not self._is_recovering)
         if may_begin and len(waiting) >= self._min_size and self._now >= self._founding_opens_at:
+            if not (ordered := self._origin.order(waiting, is_whole=is_whole)):
+                if is_late:
+                    self._finish(origin.ABSENT + tag("timeout", [0]), is_failure=True)
+                return
             if self._is_recovering:
                 self._begin_anew(waiting)
             self._is_founding = False
             self._keepers = set(waiting)
-            self._start(sorted(waiting, key=_founders_order))
+            self._start(ordered)
         elif is_late:
             self._wait_for_more(len(waiting))
 
@@ -454,10 +482,10 @@ class Membership:
         ids = {worker.id for worker in waiting}
 
         def seniority(worker: Worker) -> tuple[bool, float]:
-            return not worker.holds(self._mark), ranks.get(worker, math.inf)
+            return not self._has_state(worker), ranks.get(worker, math.inf)
 
         def claim(worker: Worker) -> tuple[object, ...]:
-            return not worker.holds(self._mark), len(worker.cut_from & ids), seniority(worker)
+            return not self._has_state(worker), len(worker.cut_from & ids), seniority(worker)
 
         chosen: dict[int, Worker] = {}
         for worker in sorted(waiting, key=claim):
@@ -488,7 +516,7 @@ class Membership:
         self._generation = generation = Generation(record.generation, workers)
         generation.is_transferring = len(holders) < len(workers)
         if self._mark is None:
-            self._keepers = set(workers)
+            self._keepers, self._origin.worker = set(workers), workers[0]
         else:  # A newcomer may have received the state, and not have been told that all did.
             self._keepers |= {workers[rank] for rank in holders}
         for worker in workers:
@@ -510,7 +538,7 @@ class Membership:
             words = f"{_count(count)} left, of at least {self._min_size}. Waiting {seconds:g} s."
             self._outside.report(words)
         elif self._now > self._short_deadline:
-            able = "that hold or can get its state" if self._mark else "that came"
+            able = "that hold or can get its state" if self._generation.workers else "that came"
             self._finish(
                 f"the job needs at least {_count(self._min_size)}, and after {seconds:g} s of "
                 f"waiting there are {count} {able}. {' '.join(self._generation.news)} Start more, "
@@ -538,12 +566,6 @@ class Membership:
                 f"the job again, from a checkpoint.{tag('died', range(len(generation.workers)))}",
                 is_failure=True,
             )
-
-
-def _founders_order(worker: Worker) -> tuple[float, str, str]:
-    hello = worker.hello
-    assert hello is not None
-    return math.inf if hello.rank is None else hello.rank, hello.rack, hello.host_id
 
 
 def _count(workers: int) -> str:

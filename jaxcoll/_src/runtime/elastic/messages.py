@@ -11,10 +11,12 @@ Raise VERSION in network/protocol.py with any change.
 """
 
 import dataclasses
+import functools
 import json
 import math
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 HEARTBEAT = b"\0"
@@ -41,13 +43,14 @@ class Message:
     pass
 
 
-_KINDS: dict[str, tuple[type[Message], dict[str, Any]]] = {}
+_Check = Callable[[Any], Any]  # Gives the field for a value from JSON, or raises `Malformed`.
+_KINDS: dict[str, type[Message]] = {}
 _M = typing.TypeVar("_M", bound=Message)
 
 
 @typing.dataclass_transform(frozen_default=True)
 def _message(kind: type[_M]) -> type[_M]:
-    _KINDS[kind.__name__] = kind, typing.get_type_hints(kind)
+    _KINDS[kind.__name__] = kind
     return dataclasses.dataclass(frozen=True)(kind)
 
 
@@ -74,6 +77,13 @@ class Ready(Message):
     mark: Mark | None  # Of its last good state.
     candidate: Mark | None  # Of a state for which it has voted, and heard no decision.
     fault: Text  # That ended its world, if any.
+
+
+@_message
+class FirstState(Message):
+    """Of a worker that has yet to get rank 0's, or to give it."""
+
+    checksum: int
 
 
 @_message
@@ -191,13 +201,16 @@ def encode(message: Message) -> bytes:
     return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
 
 
-def decode(line: bytes | bytearray) -> Message:
+def decode(line: bytes) -> Message:
     try:
         name, fields = json.loads(line)
-        kind, hints = _KINDS[name]
-        return kind(**{field: _checked(fields[field], hint) for field, hint in hints.items()})
+        return _KINDS[name](*[check(fields[field]) for field, check in _checks(name)])
     except (ValueError, TypeError, KeyError, RecursionError):
         raise Malformed from None
+
+
+# The members all send the same line in each step, and nothing in a vote can be changed.
+_VOTE, _decode_vote = b'["Vote",', functools.lru_cache(maxsize=1)(decode)
 
 
 class Reader:
@@ -205,6 +218,10 @@ class Reader:
 
     def __init__(self) -> None:
         self._partial = bytearray()
+
+    @property
+    def is_between_messages(self) -> bool:
+        return not self._partial
 
     def feed(self, data: bytes) -> list[Message]:
         *lines, rest = data.replace(HEARTBEAT, b"").split(b"\n")
@@ -214,25 +231,38 @@ class Reader:
             lines[0] = bytes(self._partial) + lines[0]
             self._partial.clear()
         self._partial += rest
-        return [decode(line) for line in lines]
+        return [(_decode_vote if line.startswith(_VOTE) else decode)(line) for line in lines]
 
 
-def _checked(value: Any, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+@functools.cache
+def _checks(name: str) -> list[tuple[str, _Check]]:
+    return [(field, _check(hint)) for field, hint in typing.get_type_hints(_KINDS[name]).items()]
+
+
+def _check(hint: Any) -> _Check:
+    origin, inner = typing.get_origin(hint), list(map(_check, typing.get_args(hint)))
     if origin is types.UnionType:
-        return None if value is None else _checked(value, arguments[0])
+        return lambda value: None if value is None else inner[0](value)
     if hint is Mark:
-        return Mark(*_checked(value, list[int]))
-    if hint is Text:
-        is_valid = type(value) is str and text(value) == value
-    else:
-        is_valid = type(value) is (origin or hint)
-    if not is_valid or (origin and len(value) > MAX_WORKERS):
-        raise Malformed
-    if origin is list:
-        return [_checked(each, arguments[0]) for each in value]
-    if origin is dict:
-        return {_checked(k, arguments[0]): _checked(v, arguments[1]) for k, v in value.items()}
-    if (hint is int and not 0 <= value < 1 << 64) or (hint is float and not 0 < value < math.inf):
-        raise Malformed
-    return value
+        numbers = _check(list[int])
+        return lambda value: Mark(*numbers(value))
+    kind = str if hint is Text else origin or hint
+    is_valid = _LIMITS.get(origin or hint, lambda value: True)
+
+    def check(value: Any) -> Any:
+        if type(value) is not kind or not is_valid(value):
+            raise Malformed
+        if origin is dict:
+            return {inner[0](key): inner[1](each) for key, each in value.items()}
+        return list(map(inner[0], value)) if origin is list else value
+
+    return check
+
+
+_LIMITS: dict[Any, Callable[[Any], bool]] = {
+    int: lambda value: 0 <= value < 1 << 64,
+    float: lambda value: 0 < value < math.inf,
+    Text: lambda value: text(value) == value,
+    list: lambda value: len(value) <= MAX_WORKERS,
+    dict: lambda value: len(value) <= MAX_WORKERS,
+}

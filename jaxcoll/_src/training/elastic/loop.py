@@ -26,7 +26,14 @@ from jaxcoll._src.runtime.elastic.messages import Mark
 from jaxcoll._src.runtime.faults import verdict_socket
 from jaxcoll._src.runtime.faults.verdict_socket import Note
 from jaxcoll._src.training.elastic.errors import Interrupted, Left
-from jaxcoll._src.training.elastic_state import Outline, Snapshot, transfer, warming_up
+from jaxcoll._src.training.elastic_state import (
+    Outline,
+    Snapshot,
+    checksum_of,
+    keep_freed_memory,
+    transfer,
+    warming_up,
+)
 
 State = TypeVar("State")
 
@@ -53,7 +60,8 @@ def run(
         for a step, and a newcomer first runs it alone to compile it, so all that must last belongs
         in the state.
       state: a pytree. In an elastic job, the first workers start from that of rank 0, and
-        newcomers get the members'.
+        newcomers get the members'. If rank 0 fails before any other is known to have an equal
+        state, the job ends with no step taken.
       until: asked before the first step, after each, and when the members change.
       on_commit: called on each member once a step has taken effect. Log and save there. It must
         not change the state, or make collective calls.
@@ -134,6 +142,8 @@ class _Loop(Generic[State]):
     def run(self) -> State:
         member = self._member
         member.begin_run()
+        if self._good.has_views:
+            keep_freed_memory()
         try:
             with self._noting_sigterm():
                 pending.finish()  # This also compiles what a recovery needs.
@@ -221,6 +231,8 @@ class _Loop(Generic[State]):
     def _share(self, state: State) -> State:
         generation = self._member.generation
         assert generation is not None
+        if not generation.holders:  # If rank 0 fails now, only an equal state can stand in.
+            self._member.state_first_checksum(checksum_of(state))
         ranks = range(len(generation.start.workers))
         receivers = [rank for rank in ranks if rank not in (generation.holders or [0])]
         return transfer(state, self._outline, 0, receivers, keep_residuals=not generation.holders)

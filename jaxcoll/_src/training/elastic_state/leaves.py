@@ -3,6 +3,7 @@
 import functools
 import pathlib
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,11 @@ def is_model(node: Any) -> bool:
     """Whether it is an object of NNX, which a step changes in place."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(node, (nnx.Pytree, nnx.Variable))
+
+
+def model_test() -> Callable[[Any], bool] | None:
+    """`is_model`, or None if the program can have no such object, which spares a call a node."""
+    return is_model if "flax.nnx" in sys.modules else None
 
 
 def update_model(model: Any, like: Any, *, in_place: bool = True) -> Any:

@@ -100,7 +100,7 @@ def build(
     if (
         description["keeps_sums"]
         and _is_optimiser(children, _SUMS)
-        and _checksum(children[_MICRO_STEP]) == _checksum(built[_MICRO_STEP])
+        and checksum(children[_MICRO_STEP]) == checksum(built[_MICRO_STEP])
     ):
         built[_SUMS] = children[_SUMS]
     if description["keys"] is not None:
@@ -120,7 +120,7 @@ def progress(state: Any) -> dict[str, list[int]]:
     def visit(node: Any) -> None:
         children = _children(node) or {}
         if _is_optimiser(children, _SHARED) and _is_in_use(children[_STEPS]):
-            found[_SHARED].append(_checksum([children[_STEPS], children[_SHARED]]))
+            found[_SHARED].append(checksum([children[_STEPS], children[_SHARED]]))
         if _is_optimiser(children, _RESIDUALS) and _is_in_use(children[_RESIDUALS]):
             found[_RESIDUALS].append(_checksum_of_residuals(children))
         for child in children.values():
@@ -141,6 +141,13 @@ def has_own_model(state: Any, theirs: dict[str, list[int]]) -> bool:
 def on_host(array: Any) -> np.ndarray:
     """The bytes of an array that `describe` has listed."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def checksum(tree: Any) -> int:
+    crc = 0
+    for leaf in jax.tree.leaves(tree):
+        crc = zlib.crc32(on_host(leaf).data, crc)
+    return crc
 
 
 def _describe_leaf(leaf: Any, arrays: list[Any], path: str, is_sent: bool) -> Any:
@@ -220,18 +227,11 @@ def _is_optimiser(children: dict[str, Any], field: str) -> bool:
 
 def _checksum_of_residuals(children: dict[str, Any]) -> int:
     """And of the tag that says whose they are."""
-    return _checksum([children[_FORMAT], children[_RESIDUALS]])
+    return checksum([children[_FORMAT], children[_RESIDUALS]])
 
 
 def _is_in_use(tree: Any) -> bool:
     return any(np.any(np.asarray(leaf)) for leaf in jax.tree.leaves(tree))
-
-
-def _checksum(tree: Any) -> int:
-    checksum = 0
-    for leaf in jax.tree.leaves(tree):
-        checksum = zlib.crc32(on_host(leaf).data, checksum)
-    return checksum
 
 
 def _differs(path: str, theirs: str) -> UsageError:

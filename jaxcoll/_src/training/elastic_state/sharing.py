@@ -56,6 +56,12 @@ def transfer(
     return packing.build(header["state"], iter(arrays), state)
 
 
+def checksum_of(state: Any) -> int:
+    """Of all that `transfer` would give a newcomer."""
+    description, arrays = packing.describe(state, (), keep_residuals=False)
+    return packing.checksum([np.frombuffer(json.dumps(description).encode(), np.uint8), arrays])
+
+
 def _send(stream: "_Stream", state: Any, outline: Outline, keep_residuals: bool) -> None:
     description, arrays = packing.describe(state, outline.originals, keep_residuals)
     outlines = {"at first": outline.to_json(), "now": Outline.of(state).to_json()}

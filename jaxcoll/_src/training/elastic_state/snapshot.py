@@ -20,12 +20,17 @@ class Snapshot:
     def __init__(self, state: Any) -> None:
         self._viewed: set[int] = set()  # The ids of the arrays that are kept without a copy.
         try:
-            self._restore = _keep_tree(state, leaves.is_model, self._viewed)
+            self._restore = _keep_tree(state, leaves.model_test(), self._viewed)
         except _Unsupported as error:
             (leaf,) = error.args
             path = next(path for path, x in jax.tree.leaves_with_path(state) if x is leaf)
             raise leaves.unsupported(leaf, f"state{jax.tree_util.keystr(path)}") from None
         _live_snapshots().add(self)
+
+    @property
+    def has_views(self) -> bool:
+        """Whether a step must then write its results to new memory of the host."""
+        return bool(self._viewed)
 
     def restore(self) -> Any:
         """The state as it was. What a step can change in place is also put back in place."""
