@@ -23,15 +23,18 @@ def make_step(codec: str, feedback: bool, donate: bool, x: jax.Array, mesh: Mesh
     like = jax.ShapeDtypeStruct((len(x) // mesh.size,), x.dtype)
     specs = jaxcoll.optax.state_specs(jax.eval_shape(reducer.init, like), "data")
     init = jax.shard_map(lambda: reducer.init(like), mesh=mesh, in_specs=(), out_specs=specs)
-    both = jax.shard_map(
-        reducer.update, mesh=mesh, in_specs=(P("data"), specs), out_specs=(P(), specs)
-    )
-    update, state = jax.jit(both, donate_argnums=1 if donate else ()), jax.jit(init)()
+
+    # The state comes first, since XLA gives donated memory to the first result of its size.
+    @jax.shard_map(mesh=mesh, in_specs=(specs, P("data")), out_specs=(specs, P()))
+    def update(state: Any, x: jax.Array) -> Any:
+        return reducer.update(x, state)[::-1]
+
+    program, state = jax.jit(update, donate_argnums=0 if donate else ()), jax.jit(init)()
 
     def step() -> Any:
         nonlocal state
-        result, state = update(x, state)
-        return result, state
+        state, result = program(state, x)
+        return state, result
 
     return step
 

@@ -70,6 +70,26 @@ class Bucket:
     avals_out: Sequence[Any]
     site: int  # As in xla_ffi/core/call.h, or attributes.UNNUMBERED.
 
+    @property
+    def leaves(self) -> int:
+        return len(self.collective.split(self.values)[0])
+
+    def attributes(self) -> dict[str, Any]:
+        name = self.collective.name
+        return attributes.of_call(name, self.spec, self.leaves, self.groups, site=self.site)
+
+    def aliases(self) -> dict[int, int]:
+        """For each operand that the call writes over, the result that it becomes."""
+        return {}
+
+    def read_only(self) -> Operands:
+        """Operands that a later call may hold on to."""
+        return list(zip(self.values, self.avals_in, strict=True))
+
+    def never_run(self) -> "Bucket":
+        """A call with the same results, for a branch that is never taken."""
+        return dataclasses.replace(self, site=0)
+
     def emit(
         self,
         ctx: mlir.LoweringRuleContext,
@@ -83,12 +103,13 @@ class Bucket:
             avals_out=[*self.avals_out, *results],
         )
         has_side_effect |= self.spec.has_side_effect
-        rule = jax.ffi.ffi_lowering(target(self.collective.name), has_side_effect=has_side_effect)
-        values = [*self.values, *(value for value, _ in operands)]
-        leaves = len(self.collective.split(self.values)[0])
-        named = attributes.of_call(
-            self.collective.name, self.spec, leaves, self.groups, site=self.site
+        rule = jax.ffi.ffi_lowering(
+            target(self.collective.name),
+            has_side_effect=has_side_effect,
+            operand_output_aliases=self.aliases(),
         )
+        values = [*self.values, *(value for value, _ in operands)]
+        named = self.attributes()
         if _label_operands(ctx):
             named["source"] = np.int32(attributes.LABEL_IN_OPERAND)
         return list(rule(ctx, *values, **named))
@@ -111,5 +132,6 @@ class Emitter:
     emit: Callable[[mlir.LoweringRuleContext, Sequence[Bucket]], Sequence[Leaves]]
     runs_ragged: bool = False  # If not, ragged calls are padded.
     runs_hierarchical: bool = False  # If not, compressed calls are split into levels.
+    updates_in_place: bool = False  # Whether error feedback may write over a carried residual.
     max_leaves: int | None = None  # In a bucket.
     bytes_between_hosts: int = buckets.BYTES  # In a bucket whose group spans hosts.

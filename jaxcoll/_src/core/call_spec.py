@@ -94,6 +94,7 @@ class Collective:
     # The side that is a stack of no blocks, except on the root.
     only_root: Literal["input", "output"] | None = None
     any_size: bool = False  # Whether one compiled call serves any members of an elastic job.
+    has_feedback: bool = False  # Whether its operands and results are those of lax_feedback.py.
     # A ragged collective has rows on its first axis, and after the leaves one more operand, the
     # lengths. This is its form for an engine that cannot read those on the host.
     padded: Callable[[Leaves, CallSpec], Leaves] | None = None

@@ -25,6 +25,7 @@ _EMITTERS = {
         cpu_lowering.emit_buckets,
         runs_ragged=True,
         runs_hierarchical=True,
+        updates_in_place=True,
         max_leaves=buckets.MAX_LEAVES_ON_CPU,
         bytes_between_hosts=buckets.BYTES_BETWEEN_HOSTS,
     ),

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxcoll._src.backends.custom_call import Bucket, Emitter
 from jaxcoll._src.compat import tracing
 from jaxcoll._src.core import buckets, dtypes
 from jaxcoll._src.core.call_spec import CallSpec, Collective, Leaves
-from jaxcoll._src.lowering import device_groups
+from jaxcoll._src.lowering import device_groups, feedback
 from jaxcoll._src.runtime import world
 
 
@@ -68,23 +68,27 @@ def _emit(
     emitter: Emitter,
 ) -> Leaves:
     who = spec.who
+
+    def make_bucket(indices: Sequence[int], more: Sequence[int], outputs: Sequence[int]) -> Bucket:
+        return Bucket(
+            collective,
+            spec.select(indices),
+            device_groups.list_groups(who, ctx.module_context.axis_context),
+            values=[values[i] for i in (*indices, *more)],
+            avals_in=[ctx.avals_in[i] for i in (*indices, *more)],
+            avals_out=[ctx.avals_out[i] for i in outputs],
+            # Processes may run different programs, so only a mesh's calls have sites.
+            site=0 if who.axes is None or who.count == 1 else attributes.UNNUMBERED,
+        )
+
+    if collective.has_feedback:
+        splits = _split(ctx, values[: len(spec.encodings)], collective, spec, emitter)
+        return feedback.emit(ctx, values, spec, emitter, splits, make_bucket)
     leaves, steering = collective.split(range(len(values)))
     splits = _split(ctx, [values[i] for i in leaves], collective, spec, emitter)
     residuals = {leaf: len(values) + k for k, leaf in enumerate(spec.with_residuals())}
     outputs = [indices + [residuals[i] for i in indices if i in residuals] for indices in splits]
-    calls = [
-        Bucket(
-            collective,
-            spec.select(indices),
-            device_groups.list_groups(who, ctx.module_context.axis_context),
-            values=[values[i] for i in (*indices, *steering)],
-            avals_in=[ctx.avals_in[i] for i in (*indices, *steering)],
-            avals_out=[ctx.avals_out[i] for i in its_outputs],
-            # Processes may run different programs, so only a mesh's calls have sites.
-            site=0 if who.axes is None or who.count == 1 else attributes.UNNUMBERED,
-        )
-        for indices, its_outputs in zip(splits, outputs, strict=True)
-    ]
+    calls = [make_bucket(i, steering, its) for i, its in zip(splits, outputs, strict=True)]
     results: dict[int, Any] = {}
     for indices, of_bucket in zip(outputs, emitter.emit(ctx, calls), strict=True):
         results.update(zip(indices, of_bucket, strict=True))

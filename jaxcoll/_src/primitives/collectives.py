@@ -24,7 +24,7 @@ def count_members(who: Participants) -> Any:
     return allreduce([np.int32(1)], CallSpec(who))[0]
 
 
-def _transpose_allreduce(cotangents: Leaves, spec: CallSpec) -> Leaves:
+def transpose_allreduce(cotangents: Leaves, spec: CallSpec) -> Leaves:
     if not spec.invariant:
         return allreduce(cotangents, spec)
     if spec.op == "mean":
@@ -52,7 +52,7 @@ def _transpose_reduce_scatter(cotangents: Leaves, spec: CallSpec) -> Leaves:
 
 
 def _transpose_broadcast(cotangents: Leaves, spec: CallSpec) -> Leaves:
-    totals = _transpose_allreduce(cotangents, dataclasses.replace(spec, sources=(), uses_rank=True))
+    totals = transpose_allreduce(cotangents, dataclasses.replace(spec, sources=(), uses_rank=True))
     return [lax_ops.only_at_root(total, spec) for total in totals]
 
 
@@ -75,7 +75,7 @@ def _transpose_allgather_ragged(operands: Leaves, spec: CallSpec) -> Leaves:
     return [padding.unpack(part, own, rows).sum(0, dtype=part.dtype) for part in parts]
 
 
-def _run_hierarchical(
+def run_hierarchical(
     name: str, leaves: Leaves, spec: CallSpec, levels: hierarchical.Levels
 ) -> Leaves:
     calls = hierarchical.Primitives(allreduce, allgather, reduce_scatter)
@@ -88,8 +88,8 @@ allreduce = define(
         reduces=True,
         any_size=True,
         lax_equivalent=lax_compressed.allreduce,
-        transpose=_transpose_allreduce,
-        hierarchical=functools.partial(_run_hierarchical, "allreduce"),
+        transpose=transpose_allreduce,
+        hierarchical=functools.partial(run_hierarchical, "allreduce"),
     )
 )
 allgather = define(
@@ -98,7 +98,7 @@ allgather = define(
         stacked_output=True,
         lax_equivalent=lax_compressed.allgather,
         transpose=_transpose_allgather,
-        hierarchical=functools.partial(_run_hierarchical, "allgather"),
+        hierarchical=functools.partial(run_hierarchical, "allgather"),
     )
 )
 reduce_scatter = define(
@@ -108,7 +108,7 @@ reduce_scatter = define(
         stacked_input=True,
         lax_equivalent=lax_compressed.reduce_scatter,
         transpose=_transpose_reduce_scatter,
-        hierarchical=functools.partial(_run_hierarchical, "reduce_scatter"),
+        hierarchical=functools.partial(run_hierarchical, "reduce_scatter"),
     )
 )
 alltoall: Apply = define(

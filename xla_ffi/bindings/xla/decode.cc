@@ -160,7 +160,7 @@ Status DecodeCall(const Attributes& attributes, const Group& group, ffi::Remaini
               .output = blocks_out ? static_cast<std::byte*>((*output)->untyped_data()) : nullptr,
               .bytes = bytes,
               .offset = 0};
-    if (encoded && !DecodeEncoding(attributes, i, results, &leaf)) return Malformed();
+    if (encoded && !DecodeEncoding(attributes, i, operands, results, &leaf)) return Malformed();
     builder.Add(leaf);
   }
   *call = &builder.Finish();

@@ -1,7 +1,8 @@
 // Turns an XLA custom call into a Group and a Call, the same way on every platform.
 //
 // A call's first `leaves` operands and results are the leaves. The next operand of a ragged call is
-// its lengths, and the next results are any residuals. The rest belong to the platform: tokens and
+// its lengths, and the next results are any residuals. Error feedback adds to both: see
+// decode_encoding.cc. The rest belong to the platform: tokens and
 // indices that only order the call, and scratch memory.
 #pragma once
 

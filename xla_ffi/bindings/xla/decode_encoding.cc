@@ -1,5 +1,7 @@
 #include "bindings/xla/decode_encoding.h"
 
+#include <limits>
+
 #include "codec/describe.h"
 
 namespace jaxcoll {
@@ -16,7 +18,7 @@ struct Fields {
 
 const Fields* FindFields(const Attributes& attributes, i32 index) {
   const size_t count = attributes.encodings.size() * sizeof(i64) / sizeof(Fields);
-  if (static_cast<size_t>(index) >= count) return nullptr;
+  if (static_cast<size_t>(attributes.leaves) > count) return nullptr;
   return reinterpret_cast<const Fields*>(attributes.encodings.begin()) + index;
 }
 
@@ -27,6 +29,42 @@ bool CanCompress(Kind kind, Op op, DType dtype) {
          (dtype == DType::kF32 || dtype == DType::kF16 || dtype == DType::kBF16);
 }
 
+// These two give null unless the array has `count` float32 values.
+const float* FindOperand(ffi::RemainingArgs operands, i64 index, u64 count) {
+  auto found = operands.get<ffi::Buffer<ffi::F32>>(index);
+  return found.has_value() && found->element_count() == count ? found->typed_data() : nullptr;
+}
+
+float* FindResult(ffi::RemainingRets results, i64 index, u64 count) {
+  auto found = results.get<ffi::Buffer<ffi::F32>>(index);
+  return found.has_value() && (*found)->element_count() == count ? (*found)->typed_data() : nullptr;
+}
+
+// With error feedback, more numbers follow the leaves' Fields: the index of both the scale among
+// the operands and `overflowed` among the results, and for each leaf that of its backup, or -1. A
+// carried residual has the same index among the operands as the new one has among the results.
+bool DecodeFeedback(const Attributes& attributes, i32 index, ffi::RemainingArgs operands,
+                    ffi::RemainingRets results, Leaf* leaf) {
+  const auto more = std::span(attributes.encodings.begin(), attributes.encodings.size())
+                        .subspan(attributes.leaves * sizeof(Fields) / sizeof(i64));
+  if (more.empty()) return true;
+  if (std::ssize(more) != 1 + attributes.leaves) return false;
+
+  const u64 count = leaf->bytes / SizeOf(leaf->dtype);
+  Feedback& feedback = leaf->feedback;
+  feedback.carried = FindOperand(operands, FindFields(attributes, index)->residual, count);
+  feedback.scale = FindOperand(operands, more[0], 1);
+  feedback.overflowed = FindResult(results, more[0], 1);
+  const i64 backup = more[1 + index];
+  if (backup >= 0) feedback.backup = FindResult(results, backup, count);
+  // A mean of finite gradients never overflows, however large the residuals that were added.
+  if (static_cast<Op>(attributes.op) == Op::kMean) {
+    leaf->encoding.float16_limit = std::numeric_limits<float>::max();
+  }
+  return feedback.carried && feedback.scale && feedback.overflowed &&
+         (backup < 0 || feedback.backup);
+}
+
 }  // namespace
 
 bool IsEncoded(const Attributes& attributes, i32 index) {
@@ -34,8 +72,8 @@ bool IsEncoded(const Attributes& attributes, i32 index) {
   return fields != nullptr && fields->format != 0;
 }
 
-bool DecodeEncoding(const Attributes& attributes, i32 index, ffi::RemainingRets results,
-                    Leaf* leaf) {
+bool DecodeEncoding(const Attributes& attributes, i32 index, ffi::RemainingArgs operands,
+                    ffi::RemainingRets results, Leaf* leaf) {
   const Fields& fields = *FindFields(attributes, index);
   const Kind kind = static_cast<Kind>(attributes.kind);
   const u64 count = leaf->bytes / SizeOf(leaf->dtype);
@@ -57,12 +95,10 @@ bool DecodeEncoding(const Attributes& attributes, i32 index, ffi::RemainingRets 
   leaf->encoding = encoding;
   if (fields.residual < 0) return true;
 
-  auto residual = results.get<ffi::Buffer<ffi::F32>>(fields.residual);
-  if (kind != Kind::kAllreduce || !residual.has_value() || (*residual)->element_count() != count) {
-    return false;
-  }
-  leaf->residual = (*residual)->typed_data();
-  return true;
+  // XLA gives an empty array no address.
+  leaf->residual = FindResult(results, fields.residual, count);
+  return kind == Kind::kAllreduce && (leaf->residual != nullptr || count == 0) &&
+         DecodeFeedback(attributes, index, operands, results, leaf);
 }
 
 }  // namespace jaxcoll

@@ -8,8 +8,8 @@ namespace jaxcoll {
 // Whether the call's leaf number `index` is compressed.
 bool IsEncoded(const Attributes& attributes, i32 index);
 
-// Fills in the encoding and the residual of such a leaf. False if the call makes no sense.
-bool DecodeEncoding(const Attributes& attributes, i32 index, ffi::RemainingRets results,
-                    Leaf* leaf);
+// Fills in the encoding, residual and feedback of such a leaf. False if the call makes no sense.
+bool DecodeEncoding(const Attributes& attributes, i32 index, ffi::RemainingArgs operands,
+                    ffi::RemainingRets results, Leaf* leaf);
 
 }  // namespace jaxcoll

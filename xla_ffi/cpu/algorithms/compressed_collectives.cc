@@ -2,6 +2,7 @@
 // however many take part. A ring or a tree would quantise it again at every hop.
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/compressed_steps.h"
+#include "cpu/algorithms/residuals.h"
 
 namespace jaxcoll {
 namespace {
@@ -10,6 +11,7 @@ Status Allreduce(Steps& steps, const Call& call) {
   CompressedSteps wire(steps, call);
   Transport& transport = steps.transport();
   JAXCOLL_TRY(wire.CheckRoom(transport.capacity()));
+  PrepareResiduals(call);
   if (static_cast<u32>(steps.size()) <= kMaxOneShotMembers) {
     return Pipeline(
         wire.Cut(transport.capacity()), [&](Range chunk) { return wire.Share(chunk); },

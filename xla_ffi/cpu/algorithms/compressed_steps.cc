@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include "cpu/algorithms/residuals.h"
+
 namespace jaxcoll {
 namespace {
 
@@ -55,9 +57,11 @@ void CompressedSteps::ForEachRun(Range range, Visit visit) const {
   auto leaf = FirstEndingAfter(leaves_, range.begin);
   for (; leaf != leaves_.end() && leaf->wire_offset < range.end; ++leaf) {
     const Encoding& encoding = leaf->encoding;
-    const u64 end = BlocksBefore(*leaf, range.end), most = kLongestRun / encoding.block;
+    const u64 end = BlocksBefore(*leaf, range.end);
+    const u64 most = std::max<u64>(1, kUsualRun / encoding.block);
     for (u64 block = BlocksBefore(*leaf, range.begin); block < end;) {
-      const Run run{encoding.Locate(block, std::min(most, end - block)), encoding, leaf->dtype};
+      const Run run{encoding.Locate(block, std::min(most, end - block)), encoding, leaf->dtype,
+                    leaf->feedback, StreamsResiduals(call_)};
       visit(*leaf, run, offset);
       block += encoding.BlocksIn(run.count);
       offset += encoding.WireBytes(run.count);
@@ -70,6 +74,7 @@ void CompressedSteps::Encode(int member, Range range, std::byte* message) const 
   ForEachRun(range, [&](const Leaf& leaf, const Run& run, u64 offset) {
     kernels_.encode(run, sender, leaf.input + member * leaf.bytes, message + offset, leaf.residual);
   });
+  if (StreamsResiduals(call_)) kernels_.finish_streaming();
 }
 
 void CompressedSteps::Decode(int member, Range range, const std::byte* message) const {

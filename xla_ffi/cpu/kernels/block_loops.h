@@ -43,6 +43,20 @@ void Unpack(const u8* __restrict packed, u64 bytes, u8* __restrict codes) {
   }
 }
 
+// Where the next run's operands are, as if each had float32 values. A pass that works from the
+// cache prefetches them.
+struct Upcoming {
+  const float* input;
+  const float* carried = nullptr;
+
+  JAXCOLL_INLINE void Prefetch(u64 begin, u64 end) const {
+    for (u64 i = begin; i < end; i += 16) {
+      __builtin_prefetch(input + i);
+      if (carried != nullptr) __builtin_prefetch(carried + i);
+    }
+  }
+};
+
 // Calls `visit(number, begin, end)` for each block of the run.
 template <typename Format, typename Visit>
 JAXCOLL_INLINE void ForEachBlock(const Run& run, Visit visit) {
@@ -73,16 +87,13 @@ void WriteHeaders(const Run& run, const float* __restrict values, u16* __restric
 
 template <typename Format, bool kStochastic>
 void WriteCodes(const Run& run, u32 key, const float* __restrict values, const u16* headers,
-                Code<Format>* __restrict codes) {
+                Upcoming upcoming, Code<Format>* __restrict codes) {
   float inverse_steps[kMaxBlocks];
   const u64 blocks = Format::kScaled ? run.encoding.BlocksIn(run.count) : 0;
   for (u64 i = 0; i < blocks; ++i) inverse_steps[i] = 1.0f / Format::Step(headers[i]);
   ForEachBlock<Format>(run, [&](u64 number, u64 begin, u64 end) {
     const float inverse_step = Format::kScaled ? inverse_steps[number] : 1.0f;
-    // This pass works from the cache, so use it to prefetch the next run's values.
-    for (u64 i = begin; Format::kScaled && i < end; i += 16) {
-      __builtin_prefetch(values + kLongestRun + i);
-    }
+    if (Format::kScaled) upcoming.Prefetch(begin, end);
     u32 index = static_cast<u32>(run.in_row + begin);
     for (u64 i = begin; i < end; ++i, ++index) {
       const u32 noise = codec::Noise(key, index, values[i]);
@@ -93,7 +104,8 @@ void WriteCodes(const Run& run, u32 key, const float* __restrict values, const u
 }
 
 template <typename Format>
-void EncodeRun(const Run& run, u32 sender, const float* values, std::byte* wire) {
+void EncodeRun(const Run& run, u32 sender, const float* values, Upcoming upcoming,
+               std::byte* wire) {
   const u64 code_bytes = run.encoding.CodeBytes(run.count);
   auto* headers = reinterpret_cast<u16*>(wire + code_bytes);
   if constexpr (Format::kScaled) WriteHeaders<Format>(run, values, headers);
@@ -103,9 +115,9 @@ void EncodeRun(const Run& run, u32 sender, const float* values, std::byte* wire)
   if constexpr (Format::kBits < 8) codes = unpacked;
   const u32 key = codec::NoiseKey(run.encoding.seed, sender);
   if (Format::kSupportsStochastic && run.encoding.stochastic) {
-    WriteCodes<Format, Format::kSupportsStochastic>(run, key, values, headers, codes);
+    WriteCodes<Format, Format::kSupportsStochastic>(run, key, values, headers, upcoming, codes);
   } else {
-    WriteCodes<Format, false>(run, key, values, headers, codes);
+    WriteCodes<Format, false>(run, key, values, headers, upcoming, codes);
   }
   for (u64 i = run.count; i < code_bytes * 8 / Format::kBits; ++i) codes[i] = 0;
   if constexpr (Format::kBits < 8) {

@@ -2,6 +2,7 @@
 
 #include "core/arithmetic.h"
 #include "cpu/kernels/block_loops.h"
+#include "cpu/kernels/streaming.h"
 
 namespace jaxcoll::JAXCOLL_ISA {
 namespace {
@@ -78,14 +79,75 @@ JAXCOLL_INLINE float ZeroUnless(bool keep, float value) {
   return BitCast<float>(BitCast<u32>(value) & (0u - static_cast<u32>(keep)));
 }
 
+bool AllFinite(const float* values, u64 count) {
+  i32 largest = 0;
+  for (u64 i = 0; i < count; ++i) {
+    const i32 magnitude = static_cast<i32>(codec::Magnitude(values[i]));
+    largest = magnitude > largest ? magnitude : largest;
+  }
+  return static_cast<u32>(largest) < codec::kInfiniteMagnitude;
+}
+
+// What turns an error in the input's units into a residual.
+float Unscale(const Run& run) { return run.feedback.scale ? 1.0f / *run.feedback.scale : 1.0f; }
+
+// Writes `values * factor`. Without `streams`, `to` may be `values`.
+void StoreScaled(const float* values, u64 count, float factor, bool streams, float* to) {
+  constexpr u64 kPerLine = kLine / sizeof(float);
+  u64 i = 0;
+  for (; streams && StartsLine(to) && i + kPerLine <= count; i += kPerLine) {
+    float line[kPerLine];
+    for (u64 k = 0; k < kPerLine; ++k) line[k] = values[i + k] * factor;
+    StreamLine(to + i, line);
+  }
+  for (; i < count; ++i) to[i] = values[i] * factor;
+}
+
+// `sum` may be the input.
+void AddCarried(const Run& run, const float* input, float* sum) {
+  const float* carried = run.feedback.carried + run.in_leaf;
+  const float scale = *run.feedback.scale;
+  const u64 count = run.count;
+#pragma GCC ivdep
+  for (u64 i = 0; i < count; ++i) sum[i] = input[i] + carried[i] * scale;
+  if (run.feedback.backup == nullptr) return;
+  StoreScaled(carried, count, 1.0f, run.streams, run.feedback.backup + run.in_leaf);
+}
+
+void BeginFeedback(const Run& run, const std::byte* input, float* sum, float* residual) {
+  Tile tile;
+  AddCarried(run, Load(run, input, tile), sum + run.in_leaf);
+  __builtin_memset(residual + run.in_leaf, 0, run.count * sizeof(float));
+}
+
 void Encode(const Run& run, u32 sender, const std::byte* input, std::byte* wire, float* residual) {
   const FormatLoops loops(run);
+  const float* const carried = run.feedback.carried;
+  const u64 next = run.in_leaf + run.count;
+  const Upcoming upcoming{reinterpret_cast<const float*>(input + next * SizeOf(run.dtype)),
+                          carried ? carried + next : nullptr};
   Tile tile;
   const float* values = Load(run, input, tile);
-  loops.encode(run, sender, values, wire);
-  if (residual == nullptr) return;
-  __builtin_memcpy(residual + run.in_leaf, values, run.count * sizeof(float));
-  loops.decode(run, wire, Store::kSubtract, residual + run.in_leaf);
+  if (residual == nullptr) return loops.encode(run, sender, values, upcoming, wire);
+
+  if (carried != nullptr) {
+    AddCarried(run, values, tile.values);
+  } else if (values != tile.values) {
+    __builtin_memcpy(tile.values, values, run.count * sizeof(float));
+  }
+  loops.encode(run, sender, tile.values, upcoming, wire);
+  loops.decode(run, wire, Store::kSubtract, tile.values);
+  // A residual that is updated in place has just been read, so it is in the cache.
+  const bool streams = run.streams && residual != carried;
+  StoreScaled(tile.values, run.count, Unscale(run), streams, residual + run.in_leaf);
+}
+
+// Clears the residual wherever the result is not finite, and reports that.
+void CheckResult(const Run& run, const float* result, float* residual) {
+  const u64 count = run.count;
+  if (AllFinite(result, count)) return;
+  for (u64 i = 0; i < count; ++i) residual[i] = ZeroUnless(codec::IsFinite(result[i]), residual[i]);
+  if (run.feedback.overflowed != nullptr) *run.feedback.overflowed = 1.0f;
 }
 
 void Decode(const Run& run, const std::byte* wire, std::byte* output, float* residual) {
@@ -93,36 +155,36 @@ void Decode(const Run& run, const std::byte* wire, std::byte* output, float* res
           [&](float* values) { FormatLoops(run).decode(run, wire, Store::kSet, values); });
   if (residual == nullptr) return;
   Tile tile;
-  const float* result = Load(run, output, tile);
-  const u64 count = run.count;
-  u32 non_finite = 0;
-  for (u64 i = 0; i < count; ++i) non_finite |= !codec::IsFinite(result[i]);
-  if (!non_finite) return;
-  residual += run.in_leaf;
-  for (u64 i = 0; i < count; ++i) residual[i] = ZeroUnless(codec::IsFinite(result[i]), residual[i]);
+  CheckResult(run, Load(run, output, tile), residual + run.in_leaf);
 }
 
 // Adds `share` of the error to the residual. `result` is `sum` as the leaf's dtype holds it.
 void AddErrorToResidual(const Run& run, const Terms& terms, const float* __restrict sum,
                         const float* __restrict result, float share, float* __restrict residual) {
   const float copies = terms.mean ? static_cast<float>(terms.addends) : 1.0f;
+  const float factor = share * Unscale(run);
   const u64 count = run.count;
   for (u64 i = 0; i < count; ++i) {
-    const float dropped = residual[i] + (sum[i] - copies * result[i]) * share;
+    const float dropped = residual[i] + (sum[i] - copies * result[i]) * factor;
     residual[i] = ZeroUnless(codec::IsFinite(dropped), dropped);
   }
 }
 
 void Sum(const Run& run, const Terms& terms, std::byte* output, float* residual) {
-  Tile sum, result;
+  // A float32 result drops nothing more, so the residual need not be read again.
+  const bool rounds = residual != nullptr && run.dtype != DType::kF32;
+  Tile sum, tile;
   Produce(run, output, [&](float* values) {
     AddTerms(run, terms, values);
-    if (residual != nullptr) __builtin_memcpy(sum.values, values, run.count * sizeof(float));
+    if (rounds) __builtin_memcpy(sum.values, values, run.count * sizeof(float));
     if (terms.mean) Average(values, run.count, terms.addends, values);
   });
   if (residual == nullptr) return;
-  AddErrorToResidual(run, terms, sum.values, Load(run, output, result),
-                     1.0f / static_cast<float>(terms.count), residual + run.in_leaf);
+  residual += run.in_leaf;
+  const float* result = Load(run, output, tile);
+  const float share = 1.0f / static_cast<float>(terms.count);
+  if (rounds) AddErrorToResidual(run, terms, sum.values, result, share, residual);
+  CheckResult(run, result, residual);
 }
 
 void SumAndEncode(const Run& run, const Terms& terms, std::byte* wire, float* residual) {
@@ -131,7 +193,9 @@ void SumAndEncode(const Run& run, const Terms& terms, std::byte* wire, float* re
   Tile sum, result;
   AddTerms(run, terms, sum.values);
   if (terms.mean) Average(sum.values, count, terms.addends, result.values);
-  loops.encode(run, static_cast<u32>(terms.addends), terms.mean ? result.values : sum.values, wire);
+  const Upcoming upcoming{residual ? residual + run.in_leaf : sum.values};
+  loops.encode(run, static_cast<u32>(terms.addends), terms.mean ? result.values : sum.values,
+               upcoming, wire);
   if (residual == nullptr) return;
 
   loops.decode(run, wire, Store::kSet, result.values);
@@ -145,6 +209,7 @@ void SumAndEncode(const Run& run, const Terms& terms, std::byte* wire, float* re
 
 }  // namespace
 
-extern const CodecKernels kCodecKernels = {Encode, Decode, Sum, SumAndEncode, nullptr};
+extern const CodecKernels kCodecKernels = {Encode,       Decode,        Sum,
+                                           SumAndEncode, BeginFeedback, FinishStreaming};
 
 }  // namespace jaxcoll::JAXCOLL_ISA

@@ -10,6 +10,8 @@ namespace jaxcoll {
 
 // The most values that a kernel takes at once, so that its passes stay in the first-level cache.
 inline constexpr u64 kLongestRun = kLargestBlock;
+// With runs this short, memory delivers the next one while this one is worked on.
+inline constexpr u64 kUsualRun = 1024;
 
 // Whole blocks from one row of a leaf. They take Encoding::WireBytes(count) on the wire, at an
 // even address.
@@ -48,6 +50,9 @@ struct CodecKernels {
   // Begins error feedback for a call that adds up inputs before it encodes them: `sum` becomes the
   // input plus the carried residual, and the residual zero.
   void (*add_carried)(const Run&, const std::byte* input, float* sum, float* residual);
+
+  // Call it after runs that stream, before another thread may read their residuals.
+  void (*finish_streaming)();
 };
 
 }  // namespace jaxcoll

@@ -5,6 +5,7 @@
 
 #include "codec/scale.h"
 #include "cpu/algorithms/partials.h"
+#include "cpu/algorithms/residuals.h"
 #include "cpu/kernels/kernels.h"
 
 namespace jaxcoll {
@@ -45,6 +46,7 @@ void NarrowToOutput(const Leaf& leaf, const float* wide) {
 void KeepWhatTheCastDropped(const Leaf& leaf, const float* wide, float share) {
   constexpr u64 kTile = 1024;
   const u64 count = leaf.bytes / 2;
+  if (leaf.feedback.scale != nullptr) share /= *leaf.feedback.scale;
   for (u64 first = 0; first < count; first += kTile) {
     float result[kTile];
     const u64 length = std::min(kTile, count - first);
@@ -76,15 +78,24 @@ void Workspace::Open(const Call& call, int members) {
     builder->Start(call.kind, call.op, call.tag, call.place);
     builder->Route(call.sources);
   }
+  PrepareResiduals(call);
   for (Leaf leaf : call.leaves) {
-    // A member has a residual only in the parts that it encodes.
-    if (leaf.residual) std::fill_n(leaf.residual, leaf.bytes / SizeOf(leaf.dtype), 0.0f);
     if (const u64 own_bytes = ScratchBytes(call, leaf, members); own_bytes > 0) {
       leaf.output = std::exchange(scratch, scratch + own_bytes);
     }
-    if (Widens(call, leaf)) {
+    const bool widens = Widens(call, leaf);
+    auto* const wide = reinterpret_cast<float*>(leaf.output);
+    if (leaf.feedback.carried != nullptr) {
+      AddCarried(call, leaf, wide);
+      leaf.input = leaf.output;
+      leaf.feedback = {.scale = leaf.feedback.scale};
+    } else {
+      // A member has a residual only in the parts that it encodes.
+      if (leaf.residual) std::fill_n(leaf.residual, leaf.bytes / SizeOf(leaf.dtype), 0.0f);
       const u64 count = leaf.bytes / 2 * (call.kind == Kind::kReduceScatter ? members : 1);
-      BestKernels().widen(leaf.dtype, leaf.input, count, reinterpret_cast<float*>(leaf.output));
+      if (widens) BestKernels().widen(leaf.dtype, leaf.input, count, wide);
+    }
+    if (widens) {
       leaf.dtype = DType::kF32;
       leaf.input = leaf.output;
       leaf.bytes *= 2;
@@ -111,6 +122,9 @@ void Workspace::Close(const Call& call, int members, int self) {
     NarrowToOutput(leaf, wide);
     if (leaf.residual)
       KeepWhatTheCastDropped(leaf, wide, call.op == Op::kMean ? 1 : 1.0f / members);
+  }
+  for (const Leaf& leaf : call.leaves) {
+    if (leaf.feedback.overflowed != nullptr) ReportOverflow(leaf);
   }
   if (scratch_.bytes() > kMaxKeptScratch) scratch_ = {};
 }

@@ -1,5 +1,6 @@
 // Unpacks compressed leaves: decodes them straight from the messages that NCCL received.
 #include "gpu/kernels/blocks.cuh"
+#include "gpu/kernels/residuals.cuh"
 
 namespace jaxcoll::cuda {
 
@@ -8,13 +9,7 @@ JAXCOLL_KERNEL(jaxcoll_decode, CodecRow) {
     block.ForEachFragment([&](Extent extent) {
       const Fragment values = Saturate(row, block.Decode(message, extent));
       StoreFragment(row.dtype, leaf, extent, values);
-      if (row.residual == 0) return;
-      const Fragment stored = RoundTo(row.dtype, values);
-      JAXCOLL_FOR_FRAGMENT(k) {
-        if (k < extent.count && !codec::IsFinite(stored.at[k])) {
-          At<float>(row.residual + (extent.index + k) * sizeof(float)) = 0.0f;
-        }
-      }
+      if (row.residual != 0) CheckResult(row, extent, RoundTo(row.dtype, values));
     });
   });
 }

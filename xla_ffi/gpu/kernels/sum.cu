@@ -1,6 +1,7 @@
 // Decodes one message from each member and adds them in float32, from first to last. The sum is
 // stored, or encoded once more for the allgather of a two-shot allreduce.
 #include "gpu/kernels/blocks.cuh"
+#include "gpu/kernels/residuals.cuh"
 
 namespace jaxcoll::cuda {
 namespace {
@@ -25,8 +26,9 @@ __device__ __forceinline__ void AddErrorToResidual(const CodecRow& row, Extent e
                                                    float copies, float part) {
   const Fragment result = RoundTo(row.dtype, Saturate(row, decoded));
   Fragment residual = LoadFragment(DType::kF32, row.residual, extent);
+  const float factor = part * Unscale(row);
   JAXCOLL_FOR_FRAGMENT(k) {
-    const float dropped = residual.at[k] + (sum.at[k] - copies * result.at[k]) * part;
+    const float dropped = residual.at[k] + (sum.at[k] - copies * result.at[k]) * factor;
     residual.at[k] = codec::IsFinite(dropped) ? dropped : 0.0f;
   }
   StoreFragment(DType::kF32, row.residual, extent, residual);
@@ -47,7 +49,10 @@ JAXCOLL_KERNEL(jaxcoll_sum, CodecRow) {
         JAXCOLL_FOR_FRAGMENT(k) result.at[k] = sum.at[k] * share;
         StoreFragment(row.dtype, leaf, extent, Saturate(row, result));
         if (row.residual == 0) return;
-        AddErrorToResidual(row, extent, sum, result, copies, 1.0f / static_cast<float>(members));
+        if (row.dtype != DType::kF32) {  // A float32 result drops nothing more.
+          AddErrorToResidual(row, extent, sum, result, copies, 1.0f / static_cast<float>(members));
+        }
+        CheckResult(row, extent, RoundTo(row.dtype, Saturate(row, result)));
       });
     }
     block.Encode(row.encoded_sum, members, share, add_terms,

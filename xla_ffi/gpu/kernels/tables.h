@@ -79,8 +79,9 @@ struct CodecRow {
   u64 first_block, blocks;
   u64 first_fragment = 0, code_bytes = 0;
 
-  Address values = 0;    // The start of the leaf.
-  Address residual = 0;  // Likewise, or 0.
+  Address values = 0;                              // The start of the leaf.
+  Address residual = 0;                            // Likewise, or 0.
+  Address carried = 0, scale = 0, overflowed = 0;  // As in Feedback, or 0.
   Address message = 0;
   Address encoded_sum = 0;  // If set, a sum is encoded to here instead of being stored in the leaf.
   // Encoding and decoding are repeated with these strides. A sum takes its terms a stride apart.

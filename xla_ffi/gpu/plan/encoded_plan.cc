@@ -22,6 +22,9 @@ u64 LayOut(std::span<const Leaf> leaves, Range range, Visit visit) {
     const u64 fragments = row.FragmentsBefore(end / per_row, end % per_row) - row.first_fragment;
     row.code_bytes = RoundUp(fragments * row.encoding.code_bits, sizeof(u16));
     row.residual = AddressOf(leaf->residual);
+    row.carried = AddressOf(leaf->feedback.carried);
+    row.scale = AddressOf(leaf->feedback.scale);
+    row.overflowed = AddressOf(leaf->feedback.overflowed);
     row.message = bytes;
     row.dtype = leaf->dtype;
     visit(*leaf, row);

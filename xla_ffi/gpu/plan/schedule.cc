@@ -60,12 +60,16 @@ void Schedule::Plan(const Call& call) {
   }
 
   const u64 blocks = BlocksOut(call.kind, call.sources, self, members);
+  float* overflowed = nullptr;
   for (const Leaf& leaf : call.leaves) {
     poison.Add({AddressOf(leaf.output), leaf.bytes * blocks, PoisonFor(leaf.dtype)});
     if (leaf.residual == nullptr) continue;
     // A NaN must never enter the state of error feedback.
     poison.Add({AddressOf(leaf.residual), leaf.bytes / SizeOf(leaf.dtype) * sizeof(float), 0});
+    if (leaf.feedback.overflowed != nullptr) overflowed = leaf.feedback.overflowed;
   }
+  // That is not 0, so the step keeps its old residuals.
+  if (overflowed) poison.Add({AddressOf(overflowed), sizeof(float), PoisonFor(DType::kF32)});
 }
 
 u64 ScratchBytes(const Call& call, u32 members, u32 self) {

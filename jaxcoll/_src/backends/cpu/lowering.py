@@ -10,7 +10,6 @@ XLA gives the memory that a call has used to whatever comes next, which must the
 So that the backward pass can go on instead, the last bucket holds on to what the earlier ones used.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,12 +50,12 @@ def emit_buckets(ctx: mlir.LoweringRuleContext, buckets: Sequence[Bucket]) -> Se
 
 def _inputs(buckets: Sequence[Bucket]) -> list[tuple[Any, Any]]:
     held = (bucket for bucket in buckets if not _has_many_tiny_leaves(bucket))
-    return [each for b in held for each in zip(b.values, b.avals_in, strict=True)]
+    return [each for bucket in held for each in bucket.read_only()]
 
 
 def _has_many_tiny_leaves(bucket: Bucket) -> bool:
     """Such a bucket is soon sent, and holding its many leaves would slow the compiler down."""
-    is_full = len(bucket.values) >= MAX_LEAVES_ON_CPU
+    is_full = bucket.leaves >= MAX_LEAVES_ON_CPU
     return is_full and sum(aval.size * aval.dtype.itemsize for aval in bucket.avals_in) < 1 << 20
 
 
@@ -101,6 +100,6 @@ def _emit_behind_gate(
         hlo.return_(bucket.emit(ctx) + [index] * with_total)
     with ir.InsertionPoint(gate.false_branch.blocks.append()):
         total = lower(lambda index: jax.lax.psum(index, axes), index)
-        never_run = dataclasses.replace(bucket, site=0)
+        never_run = bucket.never_run()
         hlo.return_(never_run.emit(ctx, [(total, _SCALAR), *held]) + [total] * with_total)
     return list(gate.results)

@@ -183,7 +183,8 @@ def _annotate(operation: Any, attributes: dict[str, str]) -> None:
 
 
 def _scratch(bucket: Bucket) -> Any:
-    size = scratch_bytes(bucket.collective.name, bucket.spec, bucket.avals_in, bucket.groups)
+    leaves = bucket.avals_in[: bucket.leaves]
+    size = scratch_bytes(bucket.collective.name, bucket.spec, leaves, bucket.groups)
     return jax.core.ShapedArray((size,), np.uint8)
 
 

@@ -168,26 +168,26 @@ class _Reducer:
             whole = allreduce(copies, who.axes, op=self.op, compression=codecs, group=who.within)
             return with_shards(whole), state
         check_format(_CALLER, state, ReducerState)
-        reduced, advanced = self._step(copies, codecs, jax.tree.structure(tree), state, who, scale)
-        results = with_shards(reduced)
-        is_finite = _all_finite(results)
-        return results, jax.tree.map(lambda a, b: jnp.where(is_finite, a, b), advanced, state)
+        structure = jax.tree.structure(tree)
+        reduced, state = self._step(copies, shards, codecs, structure, state, who, scale)
+        return with_shards(reduced), state
 
     def _step(
         self,
         gradients: Leaves,
+        shards: dict[int, Any],
         codecs: Sequence[Codec | None],
         structure: Any,
         state: ReducerState,
         who: Participants,
         scale: Any,
     ) -> tuple[Leaves, ReducerState]:
-        """The results and the next state. A gradient that is None is passed over."""
+        """The results and the next state. `shards` has the results of gradients that are None."""
         op = cast(Op, self.op)  # Adasum has no state.
         stored = _match(structure, state.residuals, [self._has_feedback(c) for c in codecs])
         factors = _match(structure, state.factors, [isinstance(c, PowerSGD) for c in codecs])
         before = [
-            Leaf(x, None if old is None else rows.read(old, x, who, op) * scale, factor)
+            Leaf(x, None if old is None else rows.merge(old, x, who, op), factor)
             for x, old, factor in zip(gradients, stored, factors, strict=True)
         ]
 
@@ -195,21 +195,32 @@ class _Reducer:
         if any(old is not None for old in stored):
             format = ownership.claim(_CALLER, format, state.steps > self.exact_steps, who)
 
-        def compressed() -> list[Leaf]:
-            return exchange(before, codecs, who, op)
+        def decide(flags: Leaves) -> jax.Array:
+            return _all([*flags, *(jnp.isfinite(x).all() for x in shards.values())])
 
-        def exact() -> list[Leaf]:
+        def compressed() -> tuple[list[Leaf], Any]:
+            return exchange(before, codecs, who, op, scale, decide)
+
+        def exact() -> tuple[list[Leaf], Any]:
             results = allreduce(gradients, who.axes, op=op, group=who.within)
-            return [Leaf(x, b.residual, b.factor) for x, b in zip(results, before, strict=True)]
+            after = [Leaf(x, b.residual, b.factor) for x, b in zip(results, before, strict=True)]
+            return after, decide([jnp.isfinite(x).all() for x in results if x is not None])
 
-        after = branch(self.exact_steps > 0 and state.steps < self.exact_steps, exact, compressed)
+        is_exact = self.exact_steps > 0 and state.steps < self.exact_steps
+        after, is_finite = branch(is_exact, exact, compressed)
+
+        def unless_skipped(new: Any, old: Any) -> Any:
+            return jax.tree.map(lambda a, b: jnp.where(is_finite, a, b), new, old)
+
         residuals = [
-            None if old is None else rows.write(leaf.residual / scale, old, op)
+            leaf.residual
+            if old is None or (len(old) == 1 and old.dtype == jnp.float32)
+            else unless_skipped(rows.write(leaf.residual, old, op), old)
             for leaf, old in zip(after, stored, strict=True)
         ]
         return [leaf.value for leaf in after], ReducerState(
-            format,
-            optax.safe_increment(state.steps),
+            unless_skipped(format, state.format),
+            unless_skipped(optax.safe_increment(state.steps), state.steps),
             structure.unflatten(residuals),
             structure.unflatten([leaf.factor for leaf in after]),
         )
@@ -250,9 +261,9 @@ def _share_overflow(shards: dict[int, Any], who: Participants) -> dict[int, Any]
     return {index: jnp.where(is_finite, x, jnp.nan) for index, x in shards.items()}
 
 
-def _all_finite(results: Leaves) -> jax.Array:
-    """Whether all results are finite, also on the devices along the mesh's other axes."""
-    is_finite = jnp.array([jnp.isfinite(x).all() for x in results]).all()
+def _all(flags: Leaves) -> jax.Array:
+    """Whether all are true, also on the devices along the mesh's other axes."""
+    is_finite = jnp.array(flags).all()
     other_axes = tracing.in_mesh_order(tracing.varying_axes(is_finite))
     return allreduce(is_finite, other_axes, op="min") if other_axes else is_finite
 

@@ -62,6 +62,12 @@ def read(rows: jax.Array, gradient: Any, who: Participants, op: str) -> jax.Arra
     return rows.sum(0) if op == "sum" else rows.mean(0)
 
 
+def merge(rows: jax.Array, gradient: Any, who: Participants, op: str) -> jax.Array:
+    """As `read`, in one float32 row. If `rows` is that already, a call may update it in place."""
+    value = read(rows, gradient, who, op)
+    return jnp.asarray(rows if len(rows) == 1 else value[None], jnp.float32)
+
+
 def _check_split(rows: jax.Array, who: Participants) -> None:
     if len(rows) == 1:
         return
