@@ -39,12 +39,12 @@ class PowerSGD(Codec):
 
     def _round_trip(self, x: jax.Array) -> jax.Array:
         """Runs two iterations, to model the warm start that training has."""
-        right = self._first_factor(x.shape)
+        matrix, right = _as_matrix(x), self._first_factor(x.shape)
         for _ in range(2):
-            left = orthonormalise(left_factor(x, right))
-            factor = right_factor(x, left)
+            left = orthonormalise(_product(matrix, right))
+            (factor,) = right_factor(matrix, left)
             right = warm_start(factor, right)
-        return expand(left, factor, x.shape)
+        return _product(left, factor.T).reshape(x.shape)
 
     def _first_factor(self, shape: tuple[int, ...]) -> jax.Array:
         # NumPy keeps RandomState's stream fixed, so every rank draws the same.
@@ -52,20 +52,39 @@ class PowerSGD(Codec):
         return jnp.asarray(draw, jnp.float32)
 
 
-def left_factor(x: jax.Array, right: jax.Array) -> jax.Array:
-    return _product(_as_matrix(x), right)
+# The three passes over a float32 leaf, whose residual may have a leading axis of one row.
+# xla_ffi/cpu/kernels/low_rank.h has their native twins.
 
 
-def right_factor(x: jax.Array, left: jax.Array) -> jax.Array:
-    return _product(left.T, _as_matrix(x)).T
+def left_factor(
+    gradient: jax.Array, residual: jax.Array, scale: jax.Array, right: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """What is to be sent, and its product with `right`."""
+    sent = gradient + residual.reshape(gradient.shape) * scale
+    return sent, _product(_as_matrix(sent), right)
 
 
-def expand(left: jax.Array, right: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _product(left, right.T).reshape(shape)
+def right_factor(sent: jax.Array, left: jax.Array) -> tuple[jax.Array]:
+    return (_product(left.T, _as_matrix(sent)).T,)
 
 
-def expand_reproducibly(left: jax.Array, right: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """`expand`, with the same bits on every processor, so that replicas stay equal.
+def finish(
+    sent: jax.Array,
+    residual: jax.Array,
+    scale: jax.Array,
+    advance: jax.Array,
+    left: jax.Array,
+    own_right: jax.Array,
+    right: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The result, and the next residual if `advance`, or else the old one."""
+    dropped = (_as_matrix(sent) - _product(left, own_right.T)).reshape(residual.shape) / scale
+    result = _expand_reproducibly(left, right).reshape(sent.shape)
+    return result, jnp.where(advance, dropped, residual)
+
+
+def _expand_reproducibly(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left @ right.T`, with the same bits on every processor, so that replicas stay equal.
 
     Processors differ in the order of a matrix product's additions, and in fusing them with the
     multiplications. Neither matters if nothing is rounded. So each factor is split into two
@@ -76,7 +95,7 @@ def expand_reproducibly(left: jax.Array, right: jax.Array, shape: tuple[int, ...
     right_high, right_low, right_scale = _split(right, bits)
     high = _product(left_high, right_high.T)
     low = _product(jnp.hstack([left_high, left_low]), jnp.hstack([right_low, right_high]).T)
-    return ((high + low * 2.0**-bits) * left_scale * right_scale.T).reshape(shape)
+    return (high + low * 2.0**-bits) * left_scale * right_scale.T
 
 
 def _split(factor: jax.Array, bits: int) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -113,7 +132,7 @@ def _normalise_columns(columns: jax.Array, if_zero: jax.Array | int) -> jax.Arra
 
 
 def _as_matrix(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32).reshape(-1, x.shape[-1])
+    return x.reshape(-1, x.shape[-1])
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -41,29 +41,49 @@ class TopK(Codec):
         return 8 * self._kept(math.prod(shape))
 
     def _round_trip(self, x: jax.Array) -> jax.Array:
-        return x - zero_out(x, self._select(x)[1])
+        return x - _zero_out(x, _largest(x.ravel(), self._kept(x.size)))
 
     def _kept(self, size: int) -> int:
         return round(size * self.fraction)
 
-    def _select(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The values to send, in float32, and their indices in the flattened leaf."""
-        flat = x.astype(jnp.float32).ravel()
-        _, indices = lax.top_k(jnp.where(jnp.isnan(flat), jnp.inf, abs(flat)), self._kept(x.size))
-        return flat[indices], indices
+
+# The two passes over a float32 leaf, whose residual may have a leading axis of one row.
+# xla_ffi/cpu/kernels/top_k.h has their native twins.
 
 
-def zero_out(x: jax.Array, indices: jax.Array) -> jax.Array:
-    return x.ravel().at[indices].set(0, unique_indices=True).reshape(x.shape)
+def select(
+    gradient: jax.Array, residual: jax.Array, scale: jax.Array, *, kept: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """What is to be sent, its `kept` largest values in any order, and their flat indices."""
+    sent = gradient + residual.reshape(gradient.shape) * scale
+    indices = _largest(sent.ravel(), kept)
+    return sent, sent.ravel()[indices], indices
 
 
-@jax.jit(static_argnums=2)  # Eager code would compile the loop anew at every step.
-def scatter_sum(values: jax.Array, indices: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The sum of every member's selection, which is all NaN if any value is not finite."""
+def finish(
+    sent: jax.Array,
+    residual: jax.Array,
+    scale: jax.Array,
+    advance: jax.Array,
+    own_indices: jax.Array,
+    start: jax.Array,
+    terms: jax.Array,
+    indices: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """`start` plus each member's terms, and the next residual if `advance`, or else the old one."""
 
     def add(member: int | jax.Array, total: jax.Array) -> jax.Array:
-        return total.at[indices[member]].add(values[member], unique_indices=True)
+        return total.at[indices[member]].add(terms[member], unique_indices=True)
 
     # One member at a time: a GPU adds at repeated indices in any order, and ranks would differ.
-    total = lax.fori_loop(1, len(values), add, add(0, jnp.zeros(math.prod(shape), jnp.float32)))
-    return jnp.where(jnp.isfinite(values).all(), total, jnp.nan).reshape(shape)
+    total = lax.fori_loop(1, len(terms), add, add(0, jnp.full(sent.size, start)))
+    dropped = _zero_out(sent, own_indices).reshape(residual.shape) / scale
+    return total.reshape(sent.shape), jnp.where(advance, dropped, residual)
+
+
+def _largest(flat: jax.Array, kept: int) -> jax.Array:
+    return lax.top_k(jnp.where(jnp.isnan(flat), jnp.inf, abs(flat)), kept)[1]
+
+
+def _zero_out(x: jax.Array, indices: jax.Array) -> jax.Array:
+    return x.ravel().at[indices].set(0, unique_indices=True).reshape(x.shape)
