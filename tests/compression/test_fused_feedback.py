@@ -32,6 +32,8 @@ def test_the_xla_engine_keeps_the_same(monkeypatch):
 def test_the_bits_are_those_of_the_codecs_in_jax_numpy(donate, longest):
     """The longest leaf takes several chunks, and its residual bypasses the cache."""
     trial = Trial(mesh_of(2), "mean", 1, donate=donate, codecs=(Int4, Sign, Int4), longest=longest)
+    overwritten = re.findall(r"\{(\d)\}: \(\1, \{\}\)", trial.program.as_text())
+    assert ("1" if donate else "0") in overwritten  # That leaf's residual, or its gradient.
     round_trip = jax.jit(wire.round_trip, static_argnums=(0, 2))
     carried = [np.zeros((2, *x.shape), np.float32) for x in trial.params[:-1]]
     for scale in np.float32([1, 64, 0.25]):

@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxcoll._src.compression.formats import BlockCodec
 
+FIELDS = 5  # For each leaf in `attribute`. The first is 0 for an exact one.
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
@@ -20,7 +22,7 @@ class Encoding:
 
 def attribute(encodings: Sequence[Encoding | None]) -> np.ndarray:
     """The form that xla_ffi/bindings/xla/decode_encoding.cc reads."""
-    fields = np.zeros((len(encodings), 5), np.int64)
+    fields = np.zeros((len(encodings), FIELDS), np.int64)
     next_result = len(encodings)
     for index, encoding in enumerate(encodings):
         if encoding is not None:

@@ -19,6 +19,7 @@ from jax.interpreters.mlir import ir
 
 from jaxcoll._src.backends import custom_call
 from jaxcoll._src.compat.lowering import hlo
+from jaxcoll._src.compression import encoding
 from jaxcoll._src.lowering.linking import CONFIG, is_in_mesh_mode, operations
 from jaxcoll._src.runtime import world as worlds
 
@@ -43,38 +44,48 @@ class _Leaf(NamedTuple):
 
 def alias_dead_operands(module: ir.Module, devices: Sequence[Any]) -> ir.Module:
     """Returns an edited copy, or `module` itself if no call could gain."""
-    if not _stages_every_message(devices):
+    world = worlds.peek()
+    if world is None or world.is_elastic or devices[0].platform != "cpu":
         return module
+    exact_too = _stages_every_message(world, devices)
     with module.context, ir.Location.unknown():
-        if not _large_leaves(module):
+        if not _large_leaves(module, exact_too):
             return module
         edited = ir.Module.parse(mlir.module_to_bytecode(module))
         positions = collections.defaultdict(list)
-        for call, position in _Buffers(edited).free_to_alias():
+        for call, position in _Buffers(edited, _large_leaves(edited, exact_too)).free_to_alias():
             positions[call].append(position)
         for call, its_positions in positions.items():
             _alias(call, its_positions)
         return edited
 
 
-def _stages_every_message(devices: Sequence[Any]) -> bool:
+def _stages_every_message(world: worlds.World, devices: Sequence[Any]) -> bool:
     """A socket, or another device of the process, reads the input while the result is written."""
-    world = worlds.peek()
-    if world is None or world.is_elastic or devices[0].platform != "cpu":
-        return False
     job, processes = world.job_for_lowering, {device.process_index for device in devices}
     return job is not None and not job.has_several_hosts and len(processes) == len(devices)
 
 
-def _large_leaves(module: ir.Module) -> list[_Leaf]:
+def _large_leaves(module: ir.Module, exact_too: bool) -> list[_Leaf]:
     return [
         _Leaf(call, position)
         for call in operations(module, hlo.CustomCallOp)
         if call.attributes["call_target_name"].value in _TARGETS and not _never_runs(call)
-        if not (config := call.attributes[CONFIG])["alone"].value and not len(config["encodings"])
-        for position in range(config["leaves"].value)
+        if not call.attributes[CONFIG]["alone"].value
+        for position in _staged_leaves(call, exact_too)
         if math.prod(call.operands[position].type.shape) >= _MIN_ELEMENTS
     ]
+
+
+def _staged_leaves(call: Any, exact_too: bool) -> Sequence[int]:
+    """An allreduce encodes a compressed leaf into a buffer of its own, on any engine."""
+    config = call.attributes[CONFIG]
+    count, encodings = config["leaves"].value, config["encodings"]
+    if not len(encodings):
+        return range(count) if exact_too else ()
+    if call.attributes["call_target_name"].value != custom_call.target("allreduce"):
+        return ()
+    return [position for position in range(count) if encodings[position * encoding.FIELDS]]
 
 
 def _never_runs(op: Any) -> bool:
@@ -88,6 +99,8 @@ def _alias(call: Any, positions: Sequence[int]) -> None:
         hlo.OutputOperandAlias.get([position] if len(call.results) > 1 else [], position, [])
         for position in positions
     ]
+    if "output_operand_aliases" in call.attributes:  # Of residuals.
+        aliases += call.attributes["output_operand_aliases"]
     call.attributes["output_operand_aliases"] = ir.ArrayAttr.get(aliases)
     # XLA would copy an operand that the other branch of a gate reads.
     unread = collections.defaultdict(list)
@@ -110,10 +123,10 @@ def _alias(call: Any, positions: Sequence[int]) -> None:
 class _Buffers:
     """Follows values back to where their memory comes from."""
 
-    def __init__(self, module: ir.Module) -> None:
+    def __init__(self, module: ir.Module, leaves: Sequence[_Leaf]) -> None:
         self._module = module
         self._functions = ir.SymbolTable(module.operation)
-        self._leaves = {leaf.call.results[leaf.position]: leaf for leaf in _large_leaves(module)}
+        self._leaves = {leaf.call.results[leaf.position]: leaf for leaf in leaves}
         self._callers = collections.defaultdict(list)
         for call in operations(module, func.CallOp):
             self._callers[call.attributes["callee"].value].append(call)

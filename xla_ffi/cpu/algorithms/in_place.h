@@ -10,7 +10,10 @@ namespace jaxcoll {
 
 // Only the leaves of an exact allreduce, alltoall, broadcast or ppermute can be. Those algorithms
 // allow it if they stage what they send: they read a range of the input before they write it.
-inline bool IsInPlace(const Leaf& leaf) { return leaf.input == leaf.output && leaf.bytes > 0; }
+// An encoded leaf of an allreduce can be too, but it is always staged, so it does not count.
+inline bool IsInPlace(const Leaf& leaf) {
+  return leaf.input == leaf.output && leaf.bytes > 0 && leaf.encoding.format == 0;
+}
 
 inline bool HasLeafInPlace(const Call& call) { return std::ranges::any_of(call.leaves, IsInPlace); }
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxcoll._src.backends.xla import lax_compressed
+from jaxcoll._src.compression.codec import Codec
 from jaxcoll._src.core.call_spec import CallSpec, Leaves
 
 
@@ -65,6 +66,6 @@ def allreduce(
     return Results(sums, residuals, overflowed.astype(jnp.float32), list(carried.values())).flat()
 
 
-def float16_limit(codec: Any, op: str) -> float:
+def float16_limit(codec: Codec, op: str) -> float:
     """A mean of finite gradients never overflows, however large the residuals that were added."""
     return float(jnp.finfo(jnp.float32).max) if op == "mean" else codec._float16_limit()

@@ -18,7 +18,7 @@ from jaxcoll._src.core.call_spec import Leaves
 from jaxcoll._src.core.participants import Participants
 from jaxcoll._src.ops.gather import alltoall
 from jaxcoll._src.ops.reduce import allreduce
-from jaxcoll._src.training.optax.exchange import allgather_invariant
+from jaxcoll._src.training.optax.stateful import allgather_invariant
 
 
 def adasum(leaves: Leaves, who: Participants) -> Leaves:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxcoll._src.backends.xla import lax_compressed
+from jaxcoll._src.backends.xla import lax_compressed, lax_feedback
 from jaxcoll._src.compression import powersgd, topk
 from jaxcoll._src.compression.codec import Codec
 from jaxcoll._src.core.call_spec import Op
@@ -146,8 +146,7 @@ class Started:
 
         # Only the cast shows whether this result overflows, so the old state is kept until then.
         wide, residual, factor = in_float32(True)
-        # A mean of finite gradients never overflows, however large the residuals that were added.
-        limit = _FLOAT32_MAX if op == "mean" else codec._float16_limit()
+        limit = lax_feedback.float16_limit(codec, op)
         result = lax_compressed.cast(wide, jnp.result_type(gradient), limit)
         if residual is not None:
             residual += lax_compressed.share_of_cast(wide, result, op, members()) / self.scale
