@@ -44,7 +44,6 @@ plugins:
             docstring_options:
               warn_missing_types: false
               returns_multiple_items: false
-              returns_named_value: false
 
 nav:
   - Home: index.md

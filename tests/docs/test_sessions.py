@@ -27,7 +27,11 @@ LEFT_TO_CI = [
 END = "The block's status is"
 
 # What differs from run to run. Other numbers may differ in their last digit.
-VARYING = re.compile(r"[\d.,]+(?: (?:[num]?s|[MG]bit/s)\b|%)|jaxcoll-[\w-]+")
+VARYING = re.compile(
+    r"[\d.,]+ ([num]?s|[MG]bit/s|warnings?)\b"  # Times, and the doctor's verdict on them.
+    r"|jaxcoll-[\w-]+"  # A job's name.
+    r"|(?<=float32)\[\d+,\d+\]"  # XLA may transpose a matrix.
+)
 DECIMAL = re.compile(r"\d+\.\d+")
 
 
@@ -126,7 +130,7 @@ def test_no_block_is_passed_over(page):
     ("shown", "output", "is_same"),
     [
         ("[0] a\n[1] b", "[1] b\n[0] a", True),
-        ("waited 1.5 s, 91%", "waited  820 ms, 100%", True),
+        ("waited 1.5 s", "waited  820 ms", True),
         ("loss 0.197", "loss 0.198", True),
         ("a ... z\n...", "other\na b c z", True),
         ("loss 0.197", "loss 0.297", False),
