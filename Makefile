@@ -14,7 +14,7 @@ NATIVE_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h'
 # The tests start hundreds of processes, and each would compile all of JAX's Python.
 unexport PYTHONDONTWRITEBYTECODE MAKEFLAGS
 
-.PHONY: demo test test-quick test-python test-native test-arm test-gpu benchmark scale native wheel lint format clean
+.PHONY: demo test test-quick test-python test-native test-arm test-gpu benchmark scale native docs wheel lint format clean
 
 demo: native
 	$(PYTHON) -m jaxcoll run -np 2 examples/train_lm.py
@@ -38,7 +38,7 @@ test-arm: $(SETUP)
 	$(TOOLS) nice cmake --build build/arm
 	cd build/arm && $(TOOLS) ctest -R '$(NATIVE_TESTS)' --output-on-failure --parallel 2
 
-# Downloads nothing. It uses python3 unless PYTHON is given; docs/gpu.md lists what that must have.
+# Downloads nothing. It uses python3 unless PYTHON is given; docs/reference/gpu.md lists what that must have.
 # STAGE=... runs only those stages.
 test-gpu:
 	$(if $(SETUP),python3,$(PYTHON)) tests/gpu/stages.py $(STAGE)
@@ -70,6 +70,10 @@ native: $(SETUP)
 		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" --log-level=WARNING
 	$(TOOLS) cmake --build $(BUILD)
 	$(TOOLS) cmake --install $(BUILD) --prefix .
+
+# Builds the manual into build/site. Its reference comes from the package, so that is built first.
+docs: native
+	NO_MKDOCS_2_WARNING=1 $(TOOLS) $(PYTHON) -m mkdocs build
 
 # Leaves an sdist and manylinux wheels in dist/. PYTHONS="3.11" builds for that Python alone.
 wheel:
