@@ -241,6 +241,27 @@ def test_calls_before_between_and_after_runs_in_any_job(size, elastic):
     assert forks.printed(ranks) == [f"[1, 2, 3, 4, 5] {list(range(size))}\n"] * size
 
 
+REUSED_MEMORY = """
+    import resource, jax.numpy as jnp, numpy as np, jaxcoll
+
+    faults = []
+
+    def step(state):  # NumPy allocates on this thread. XLA would on any of its own.
+        [np.ones(1 << 20, np.uint8) for _ in range(24)]
+        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
+        return state
+
+    jaxcoll.init()
+    jaxcoll.elastic.run(step, jnp.zeros(1), until=lambda _: len(faults) == 12)
+    print(faults[-1] - faults[2])
+"""
+
+
+def test_steps_reuse_the_memory_that_they_free():
+    (rank,) = forks.run_job(REUSED_MEMORY, 1, env={"JAXCOLL_ELASTIC": 1}).assert_ok()
+    assert int(rank.stdout) < 24 * 256  # The pages of one step, in nine.
+
+
 MANY_GENERATIONS = """
     import numpy as np, psutil, jaxcoll
     from jaxcoll._src.runtime.elastic import member

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import jaxcoll
+from jaxcoll._src.compat import donation
 from jaxcoll._src.lowering import host_memory
 from jaxcoll._src.runtime import pending, world
 from jaxcoll._src.training.elastic_state import Snapshot, warming_up
@@ -96,13 +97,19 @@ def test_only_the_functions_that_read_what_changed_are_traced_again(become):
 
 def test_only_a_kept_array_is_not_donated(become):
     become(0, 1)
-    double = jax.jit(lambda x: jaxcoll.allreduce(x) * 2, donate_argnums=0)
-    kept, other = jnp.array(X), jnp.array(X)
+    add = jax.jit(lambda x, y: (jaxcoll.allreduce(x) + y, y * 2), donate_argnums=(0, 1))
+    for _ in range(3):
+        add(jnp.array(X), jnp.array(X))
+    donation.decide_again()
+    kept = jnp.array(X)
     snapshot = Snapshot(kept)
-    assert not double.lower(kept).args_info[0][0].donated
-    np.testing.assert_array_equal(double(kept), double(other))
-    assert other.is_deleted() and snapshot.restore() is kept
+    assert [each.donated for each in add.lower(kept, X).args_info[0]] == [False, True]
+    for _ in range(3):  # The later calls take the fast dispatch.
+        np.testing.assert_array_equal(add(kept, other := jnp.array(X))[0], 2 * X)
+        assert other.is_deleted() and snapshot.restore() is kept
     np.testing.assert_array_equal(kept, X)
+    add(in_its_place := jnp.array(X), jnp.array(X))
+    assert not in_its_place.is_deleted()
 
 
 def times_size(x):

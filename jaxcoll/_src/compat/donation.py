@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax._src import pjit
+from jax._src.lib import _jax
 
 from jaxcoll._src.compat.effects import Communication
 
@@ -11,7 +12,8 @@ from jaxcoll._src.compat.effects import Communication
 def spare(kept_ids: Callable[[], set[int]]) -> None:
     """A program with a process-mode call then writes its results to new memory instead.
 
-    Other programs take JAX's fast dispatch, which would go on not donating whatever it is given.
+    Its first call with each signature decides that for the later ones, which take the fast dispatch.
+    If that call has donated an argument, XLA copies the kept arrays that come in its place.
     """
     infer_params = pjit._infer_params
 
@@ -26,3 +28,8 @@ def spare(kept_ids: Callable[[], set[int]]) -> None:
         return inferred, operands
 
     pjit._infer_params = infer_without_donation
+
+
+def decide_again() -> None:
+    """At the next call of each function. Traces and compiled programs stay."""
+    _jax.PjitFunctionCache.clear_all()

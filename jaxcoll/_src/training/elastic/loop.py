@@ -16,6 +16,7 @@ import numpy as np
 from jaxcoll._src.base import config
 from jaxcoll._src.base.errors import JobError, UsageError
 from jaxcoll._src.base.failure import failure
+from jaxcoll._src.compat import donation
 from jaxcoll._src.core import user_call
 from jaxcoll._src.ops.objects import check_eager
 from jaxcoll._src.ops.reduce import allreduce
@@ -144,6 +145,7 @@ class _Loop(Generic[State]):
         member.begin_run()
         if self._good.has_views:
             keep_freed_memory()
+            donation.decide_again()  # The step may have run before, with no state to keep.
         try:
             with self._noting_sigterm():
                 pending.finish()  # This also compiles what a recovery needs.
@@ -300,7 +302,7 @@ class _Loop(Generic[State]):
 
 
 def _explain_if_old(error: Exception) -> None:
-    blame = failure(error) if isinstance(error, jax.errors.JaxRuntimeError) else None
+    blame = failure(error) if isinstance(error, jax.errors.JaxRuntimeError | ValueError) else None
     if blame and blame.kind in ("died", "left", "timeout", "coordinator"):
         error.add_note(
             "The job had recovered from this fault. The array comes from a try that failed, and "

@@ -1,22 +1,15 @@
 """Keeps the memory of an old state for the next one."""
 
-import ctypes
-import os
+import numpy as np
 
-_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
-_HEAP_BYTES = 64 << 20  # Of a thread's heap in glibc, which holds blocks of up to half of that.
+_LARGEST_LEARNT_BYTES = 31 << 20  # glibc learns from no block of 32 MiB or more.
 
 
 def keep_freed_memory() -> None:
-    """For the rest of the process, unless the user has tuned malloc.
+    """Lets glibc keep up to 62 MiB in each arena: twice the largest block that it has unmapped.
 
-    Each step writes a new state and frees the old one. glibc would give those pages back to the
-    kernel, and the next step would fault them in again, which costs more than writing them.
+    Each step writes a new state and frees the old one. If those pages went back to the kernel, the
+    next step would fault them in again, which costs more than writing them. Unlike `mallopt`, this
+    leaves a malloc alone that the user has tuned or replaced.
     """
-    if "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
-        f"MALLOC_{name}_" in os.environ for name in ("TOP_PAD", "TRIM_THRESHOLD", "MMAP_THRESHOLD")
-    ):
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_TOP_PAD, _HEAP_BYTES)
-    mallopt(_M_MMAP_THRESHOLD, _HEAP_BYTES // 2)  # It would have risen to this by itself.
+    np.empty(_LARGEST_LEARNT_BYTES, np.uint8)
