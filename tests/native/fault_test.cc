@@ -273,7 +273,12 @@ TEST(FaultMonitor, KeepsItsDeadlineIfTheCoordinatorDoesNotAnswer) {
 TEST(FaultFuzz, AMonitorGoesOnListeningAfterAnyLineWithinTheLimit) {
   const std::vector<std::string> samples = {"heartbeat\t0\t1-2,5\tnames\t0\t1",
                                             "verdict\t0\tone {call}\\n another [kind=died ranks=1]",
-                                            "release\t0", "heartbeat", ""};
+                                            "release\t0",
+                                            "heartbeat",
+                                            "",
+                                            "value\t0\tkey\tvalue",
+                                            "offer\t0\tkey\tvalue",
+                                            "absent\t0\tkey\t1-2"};
   for (u64 seed = 0; seed < 4; ++seed) {
     const SocketPair pair;
     const auto monitor = Monitor::Connect({}, 8, pair.ends[0], "node-a:1");
@@ -303,7 +308,8 @@ TEST(FaultFuzz, TheServerEndsWithItsRanksWhateverTheySend) {
                                       "left\t1\t5\t2\t6", "done",
                                       "failed\thow",      "blocked\t9000000\t9000000\t1000000"};
   samples.insert(samples.end(), {"tally\t1\t2\t1\t2\t2\tlast\tfirst", "calls\t1\t7",
-                                 "standing\t0\trecv\t2\t1\t0-2"});
+                                 "standing\t0\trecv\t2\t1\t0-2", "put\tk\tv", "get\tk",
+                                 "offer\tk\tv", "absent\tk"});
   for (int symptom = 0; symptom <= static_cast<int>(kTimedOut); ++symptom) {
     for (const char* rest : {"\t0\t1\t0\t0\t2\t0", "\t1\t1\t7\t5\t1\t1", "\t0\t2\t7\t6\t2\t0"}) {
       samples.push_back("report\t" + std::to_string(symptom) + rest +
