@@ -120,3 +120,6 @@ foreach(library nanobind-static nanobind-static-abi3)
   endif()
 endforeach()
 install(TARGETS _native LIBRARY DESTINATION jaxcoll)
+
+# Under `jaxcoll run`, JAX finds it there if Python has not run it as sitecustomize.
+install(FILES jaxcoll/_src/cli/run/site/sitecustomize.py DESTINATION jax_plugins RENAME jaxcoll_run.py)

@@ -1,5 +1,6 @@
 """Under `jaxcoll run`, a script joins the job with no change to it, and its children do not."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -88,7 +89,18 @@ def test_an_explicit_call_joins_also_under_a_wrapper_in_python(run, tmp_path):
     assert run(script, "wrapper.py", sys.executable, "train.py") == ["3", "3"]
 
 
-def test_children_do_not_join_even_if_they_use_jax_first(run):
+PATH = [str(TESTS.parent), *sys.path]
+REPLACING_THE_PATH = ["env", f"PYTHONPATH={os.pathsep.join(PATH)}", sys.executable, "train.py"]
+
+
+def test_a_python_that_ignores_the_launchers_path_joins(run):
+    by_rank = f"exec {sys.executable} $([ $JAXCOLL_RANK = 0 ] && echo -I || echo -ES) train.py"
+    script = f"import sys\nsys.path[:] = {PATH}\nimport jax, numpy as np\n{OPTION}{SUM}"
+    assert run(script, "sh", "-c", by_rank) == JOINED
+
+
+@pytest.mark.parametrize("command", [[], REPLACING_THE_PATH], ids=["plain", "another path"])
+def test_children_do_not_join_even_if_they_use_jax_first(run, command):
     script = """
         import multiprocessing, os, subprocess, sys
 
@@ -110,7 +122,8 @@ def test_children_do_not_join_even_if_they_use_jax_first(run):
             start("fork")
             count("rank")
     """
-    assert run(script) == ["command 1", "fork 1", "rank 2", "fork 1", "rank 2", "spawn 1"]
+    expected = ["command 1", "fork 1", "rank 2", "fork 1", "rank 2", "spawn 1"]
+    assert run(script, *command) == expected
 
 
 def test_the_users_sitecustomize_runs_and_a_script_without_jax_imports_none(run, tmp_path):

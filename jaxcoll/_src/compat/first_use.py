@@ -19,6 +19,26 @@ def before_backends(callback: Callable[[], None]) -> None:
     xla_bridge._discover_and_register_pjrt_plugins = call_back_and_discover
 
 
+def before_backends_from_plugin(callback: Callable[[], None]) -> None:
+    """As `before_backends`, for a plugin: JAX is discovering it, so its look-up has begun.
+
+    The next thing that the look-up does is to take this lock.
+    """
+    lock = xla_bridge._backend_lock
+
+    class CallBackAndLock:
+        def __enter__(self) -> None:
+            if xla_bridge._plugins_registered:  # Until then, other plugins take it.
+                callback()
+            lock.acquire()
+
+        def __exit__(self, *_: object) -> None:
+            lock.release()
+
+    bridge: Any = xla_bridge
+    bridge._backend_lock = CallBackAndLock()
+
+
 def forget_lookups() -> None:
     """From JAX 0.12, a cached call waits for an equal one that another thread is making.
 

@@ -20,10 +20,10 @@ _SETTLED = (
 )
 
 
-def enable() -> None:
+def enable(from_plugin: bool = False) -> None:
     """For this process, and not for its forks."""
     join = functools.partial(_join, os.getpid())
-    first_use.before_backends(join)
+    (first_use.before_backends_from_plugin if from_plugin else first_use.before_backends)(join)
     worlds.when_not_joined.append(join)
     first_use.instead_of_initialize(functools.partial(_initialize, os.getpid()))
 

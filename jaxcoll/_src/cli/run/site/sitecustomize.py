@@ -1,6 +1,9 @@
 """Makes a rank's Python join the job, if it uses JAX. `jaxcoll run` puts this on PYTHONPATH.
 
 Every Python under the launcher runs it as it starts, whatever its version and its packages.
+
+One that has not, because of -E, -I, -S or another PYTHONPATH, finds a copy that is installed as
+jax_plugins/jaxcoll_run.py. JAX calls its `initialize` just before the back ends start.
 """
 
 import contextlib
@@ -11,6 +14,7 @@ import sys
 from typing import Any
 
 _PROGRAM = "JAXCOLL_PROGRAM_PID"  # The Python that is the rank. The launcher clears it.
+_IMPLICIT = "jaxcoll._src.runtime.implicit"
 
 
 class _ImportHook:
@@ -55,9 +59,9 @@ class _Loader:
         _enable_joining()
 
 
-def _enable_joining() -> None:
+def _enable_joining(from_plugin: bool = False) -> None:
     try:
-        implicit = importlib.import_module("jaxcoll._src.runtime.implicit")
+        implicit = importlib.import_module(_IMPLICIT)
     except ImportError as error:
         if os.environ.get("JAXCOLL_SIZE", "1") != "1":
             # Not an ImportError, which a program may take for a missing JAX, and go on alone.
@@ -66,18 +70,28 @@ def _enable_joining() -> None:
                 "that Python, or set JAXCOLL_SIZE=1 for it to run alone."
             ) from error
     else:
-        implicit.enable()
+        implicit.enable(from_plugin)
 
 
-def _is_the_rank() -> bool:
+def _is_the_rank(outer: "str | None") -> bool:
     """The first Python is, unless it only passes its arguments on, as `conda run` does."""
-    outer = os.environ.get(_PROGRAM)
     if not outer or outer == str(os.getpid()):
         return True
     with contextlib.suppress(OSError):
         ours, theirs = (_read(pid, "cmdline").partition(b"\0")[2] for pid in ("self", outer))
         return theirs.endswith(b"\0" + ours) and b"/jaxlib/" not in _read(outer, "maps")
     return False
+
+
+def _first_python_above(launcher: str) -> "str | None":
+    """Of our ancestors that the launcher has started, the first that is a Python."""
+    found, pid, mark = None, str(os.getppid()), os.fsencode(f"JAXCOLL_LAUNCHER={launcher}")
+    with contextlib.suppress(OSError):
+        while mark in _read(pid, "environ").split(b"\0"):
+            if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
+                found = pid
+            pid = _read(pid, "stat").rpartition(b")")[2].split()[1].decode()
+    return found
 
 
 def _read(pid: str, name: str) -> bytes:
@@ -96,8 +110,21 @@ def _run_the_users_own() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
+def initialize() -> None:
+    launcher = os.environ.get("JAXCOLL_LAUNCHER")
+    if not launcher or _IMPLICIT in sys.modules:
+        return
+    if _is_the_rank(os.environ.get(_PROGRAM) or _first_python_above(launcher)):
+        os.environ[_PROGRAM] = str(os.getpid())
+        try:
+            _enable_joining(from_plugin=True)
+        except Exception as error:  # JAX would only log it, and go on alone.
+            print(error, file=sys.stderr, flush=True)
+            os._exit(1)
+
+
 if __name__ == "sitecustomize":
-    if _is_the_rank():
+    if _is_the_rank(os.environ.get(_PROGRAM)):
         os.environ[_PROGRAM] = str(os.getpid())
         if "jax" in sys.modules:  # A .pth file has imported it.
             _enable_joining()
