@@ -74,8 +74,12 @@ class Contest:
 
     def add_floor(self, name: str, size: int) -> None:
         x = functools.partial(jax.numpy.zeros, 1)
-        self.runners["loop", "empty call"] = timing.looped(None, floors.empty_call, x())
-        self.runners["dispatch", "empty call"] = timing.dispatched(jax.jit(floors.empty_call), x())
+        if "loop" in self.styles:
+            self.runners["loop", "empty call"] = timing.looped(None, floors.empty_call, x())
+        if "dispatch" in self.styles:
+            empty = timing.dispatched(jax.jit(floors.empty_call), x())
+            self.runners["dispatch", "empty call"] = empty
+            self.runners["dispatch", "fresh result"] = floors.into_fresh_result(name, size)
         self.runners |= {(ANY_STYLE, part): run for part, run in floors.runners(name, size).items()}
 
     def keeps_shape(self) -> bool:
@@ -140,6 +144,8 @@ def main() -> None:
     options = parser.parse_args()
     if "donated" in options.styles and "dispatch" not in options.styles:
         options.styles.append("dispatch")
+    if "XLA's MPI" in options.peers:
+        peers.start_xla_over_mpi()
     jaxcoll.init(intercept=False, compression="none")  # jax.lax stays XLA's own.
     memory = jaxcoll.broadcast_object(psutil.virtual_memory().available)
     cells = list(itertools.product(options.sizes, options.collective))

@@ -16,13 +16,29 @@ namespace {
 typedef u32 Line __attribute__((vector_size(kLine), aligned(1)));
 
 constexpr u64 kChunk = 32 << 10;
+constexpr u64 kBuffers = 16;
 
 struct Shared {
   struct {
     alignas(2 * kLine) std::atomic<u64> chunks;
   } done[2];
-  alignas(4096) std::byte buffers[2][2][kChunk];
+  alignas(4096) std::byte buffers[kBuffers][kChunk];
 };
+
+// Visits this rank's next chunks, at most `ahead` - 1 beyond those that the other rank has done.
+template <typename Visit>
+bool InStep(Shared& shared, int rank, u64 chunks, u64 ahead, Visit visit) {
+  u64 done = shared.done[rank].chunks.load();
+  for (const u64 end = done + chunks; done < end;) {
+    for (u64 spins = 0; shared.done[1 - rank].chunks.load() + ahead <= done; ++spins) {
+      if (spins > 1 << 10) sched_yield();
+      if (spins > 1 << 26) return false;
+    }
+    visit(done);
+    shared.done[rank].chunks.store(++done, std::memory_order_release);
+  }
+  return true;
+}
 
 template <int kReads, int kWrites, bool kStream>
 void Pass(const Line* from, Line* to, u64 lines) {
@@ -50,19 +66,26 @@ extern "C" void PassOverMemory(const Line* from, int reads, Line* to, int writes
   while (calls-- > 0) (stream ? streamed : cached)(from, to, bytes / kLine);
 }
 
-// Each of two processes updates `bytes` that the other has just written. False if that one is gone.
+// In these two, each process makes the same calls. They return false if the other is gone.
+
+// Each updates `bytes` that the other has just written.
 extern "C" bool TradeLines(Shared* shared, int rank, u64 bytes, int calls) {
   const u64 chunk = std::min(bytes, kChunk), per_call = bytes / chunk;
   const u64 ahead = per_call > 1 ? 2 : 1;
-  u64 done = shared->done[rank].chunks.load();
-  for (const u64 end = done + calls * per_call; done < end;) {
-    for (u64 spins = 0; shared->done[1 - rank].chunks.load() + ahead <= done; ++spins) {
-      if (spins > 1 << 10) sched_yield();
-      if (spins > 1 << 26) return false;
-    }
-    Line* lines = reinterpret_cast<Line*>(shared->buffers[done % ahead][(done / ahead + rank) % 2]);
+  return InStep(*shared, rank, calls * per_call, ahead, [&](u64 i) {
+    Line* lines =
+        reinterpret_cast<Line*>(shared->buffers[2 * (i % ahead) + (i / ahead + rank) % 2]);
     Pass<1, 1, false>(lines, lines, chunk / kLine);
-    shared->done[rank].chunks.store(++done, std::memory_order_release);
-  }
-  return true;
+  });
+}
+
+// Rank 0 writes `bytes`, and rank 1 reads them.
+extern "C" bool SendLines(Shared* shared, int rank, u64 bytes, int calls) {
+  const u64 chunk = std::min(bytes, kChunk), per_call = bytes / chunk;
+  alignas(kLine) static std::byte own[kChunk];
+  const u64 ahead = rank == 0 ? std::min(kBuffers, 2 * per_call) : 0;
+  return InStep(*shared, rank, calls * per_call, ahead, [&](u64 i) {
+    std::byte* buffer = shared->buffers[i % kBuffers];
+    __builtin_memcpy(rank == 0 ? buffer : own, rank == 0 ? own : buffer, chunk);
+  });
 }

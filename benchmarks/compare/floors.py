@@ -43,12 +43,13 @@ IN_PLACE = {
     "allreduce": Work(1, 1, 1, sent=1),
     "alltoall": Work(0.5, 1, 1, sent=0.5),
     "ppermute": Work(1, 1, 1, sent=1),
+    "broadcast": Work(0.5, 1, 1, sent=1),  # The same traffic: one rank reads, and one writes.
 }
 OUT_OF_PLACE = IN_PLACE | {
     "allgather": Work(0.5, 1, 2, sent=0.5),
     "reduce_scatter": Work(0.5, 2, 1, sent=0.5),
     "alltoall": Work(1, 1, 1, sent=0.5),
-    "broadcast": Work(0.5, 1, 1, sent=1),  # There is one copy in all, and one core takes it in.
+    "broadcast": Work(1, 1, 1, sent=1),
     "allgather_ragged": Work(0.5, 1, 2, sent=0.5),
     "alltoall_ragged": Work(1, 1, 1, sent=0.5),
 }
@@ -62,30 +63,53 @@ def runners(collective: str, size: int) -> dict[str, Runner]:
     """The parts that need no JAX."""
     work = IN_PLACE.get(collective) or OUT_OF_PLACE[collective]
     block = _whole_lines(work.block * size)
-    source = _aligned(work.reads * block)
-    result = source if collective in IN_PLACE else _aligned(work.writes * block)
-
-    def memory(stream: bool, calls: int) -> None:
-        arguments = (source.ctypes, work.reads, result.ctypes, work.writes, ctypes.c_uint64(block))
-        _library().PassOverMemory(*arguments, stream, calls)
+    source = _aligned(np.ones, work.reads * block)
+    result = source if collective in IN_PLACE else _aligned(np.ones, work.writes * block)
 
     def trip(calls: int) -> None:
+        move = _library().SendLines if collective == "broadcast" else _library().TradeLines
         sent = ctypes.c_uint64(_whole_lines(work.sent * size))
-        if not _library().TradeLines(_shared().ctypes, jaxcoll.rank(), sent, calls):
+        if not move(_shared().ctypes, jaxcoll.rank(), sent, calls):
             raise SystemExit("compare: the other rank has stopped.")
 
-    parts: dict[str, Callable[[int], None]] = {"memory": functools.partial(memory, False)}
+    parts: dict[str, Callable[[int], None]] = {
+        "trip": trip,
+        "memory": functools.partial(_pass_over, work, source, result, False),
+    }
     if result is not source and size >= 4 << 20:
-        parts["memory, streamed"] = functools.partial(memory, True)
-    return {name: peers.on_own_core(part) for name, part in (parts | {"trip": trip}).items()}
+        parts["memory, streamed"] = functools.partial(_pass_over, work, source, result, True)
+    return {name: peers.on_own_core(part) for name, part in parts.items()}
+
+
+def into_fresh_result(collective: str, size: int) -> Runner:
+    """The pass for a dispatch, whose result is new. If it is large, the kernel must clear pages."""
+    work = OUT_OF_PLACE[collective]
+    block = _whole_lines(work.block * size)
+    source = _aligned(np.ones, work.reads * block)
+    if size < 4 << 20:  # The allocator reuses it, and Python's own time would count.
+        result = _aligned(np.ones, work.writes * block)
+        return peers.on_own_core(functools.partial(_pass_over, work, source, result, False))
+
+    def call() -> None:
+        _pass_over(work, source, _aligned(np.empty, work.writes * block), False, 1)
+
+    return peers.on_own_core(peers.repeat(call))
+
+
+def _pass_over(
+    work: Work, source: np.ndarray, result: np.ndarray, stream: bool, calls: int
+) -> None:
+    block = ctypes.c_uint64(len(source) // work.reads)
+    arguments = (source.ctypes, work.reads, result.ctypes, work.writes, block)
+    _library().PassOverMemory(*arguments, stream, calls)
 
 
 def _whole_lines(size: float) -> int:
     return max(int(size) // LINE, 1) * LINE
 
 
-def _aligned(size: int) -> np.ndarray:
-    memory = np.ones(size + LINE, np.uint8)  # NumPy asks for huge pages.
+def _aligned(allocate: Callable[..., np.ndarray], size: int) -> np.ndarray:
+    memory = allocate(size + LINE, np.uint8)  # NumPy asks for huge pages.
     return memory[-memory.ctypes.data % LINE :][:size]
 
 
@@ -96,7 +120,7 @@ def _library() -> ctypes.CDLL:
         files = [f"-I{HERE.parents[1]}/xla_ffi", f"{HERE}/floors.cc", f"-o{directory}/floors.so"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, *files], check=True)
         library = ctypes.CDLL(f"{directory}/floors.so")
-    library.TradeLines.restype = ctypes.c_bool
+    library.TradeLines.restype = library.SendLines.restype = ctypes.c_bool
     return library
 
 

@@ -33,7 +33,7 @@ def on_one_host(ranks: int, peers: Sequence[str]) -> list[str]:
         variables = {"JAXCOLL_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}"}
     os.environ.setdefault("JAXCOLL_SECRET", os.urandom(16).hex())  # In place of a file in the home.
     if "MPICH" in peers:
-        launcher = [str(MPICH / "bin/mpiexec"), "-localhost", "127.0.0.1"]
+        launcher = [str(MPICH / "bin/mpiexec.gforker")]
         variables |= {
             "MPI4PY_LIBMPI": str(MPICH / "lib/libmpi.so.12"),
             "MPIR_CVAR_CH4_CMA_ENABLE": "1",  # Single copies, which Open MPI makes by default.
@@ -41,8 +41,10 @@ def on_one_host(ranks: int, peers: Sequence[str]) -> list[str]:
         }
     else:
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-        launcher = [shutil.which("mpirun", path=path) or "mpirun"]
+        mpirun = shutil.which("mpirun", path=path) or "mpirun"
+        launcher = [mpirun, "--oversubscribe", "--bind-to", "none"]
         # XLA's threads need every core. A peer outside JAX is bound for its own turns.
+        # Open MPI 4, which MPIwrapper may use, takes those two options as variables.
         variables |= {
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -50,8 +52,7 @@ def on_one_host(ranks: int, peers: Sequence[str]) -> list[str]:
             "OMPI_MCA_rmaps_base_oversubscribe": "1",
         }
     if "XLA's MPI" in peers:
-        launcher = [str(trampoline_launcher())]
-        variables["JAX_CPU_COLLECTIVES_IMPLEMENTATION"] = "mpi"
-    elif "MPICH" not in peers:
-        launcher += ["--oversubscribe", "--bind-to", "none"]
-    return ["env", *map("=".join, variables.items()), *launcher, "-n", str(ranks)]
+        launcher, unset = [str(trampoline_launcher())], []
+    else:
+        unset = ["-u", "MPITRAMPOLINE_LIB"]  # jaxlib would load that MPI beside the peer's.
+    return ["env", *unset, *map("=".join, variables.items()), *launcher, "-n", str(ranks)]

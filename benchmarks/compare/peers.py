@@ -1,16 +1,32 @@
 """The collectives of mpi4jax, torch.distributed, Open MPI and MPICH."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 import jaxcoll
 
 # Takes an input, and the buffer for the result. Returns what makes one call, blocking.
 Prepare = Callable[[np.ndarray, np.ndarray], Callable[[], Any]]
+
+
+def start_xla_over_mpi() -> None:
+    """Before `jaxcoll.init`. This back end works only on the thread that has started it."""
+    jax.config.update("jax_cpu_collectives_implementation", "mpi")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    prefix = "OMPI_COMM_WORLD" if "OMPI_COMM_WORLD_RANK" in os.environ else "PMI"
+    size, rank = (int(os.environ[f"{prefix}_{name}"]) for name in ("SIZE", "RANK"))
+    address = os.environ.pop("JAXCOLL_COORDINATOR")
+    jax.distributed.initialize(
+        address, size, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    # At exit, JAX would free its communicators after MPI_Finalize, which aborts.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(jax.devices()[0].client))
 
 
 def _neighbours() -> tuple[int, int]:

@@ -10,7 +10,7 @@ from job import STYLES
 
 Row = dict[str, Any]
 
-FLOOR_PARTS = ("empty call", "memory", "memory, streamed", "trip")
+FLOOR_PARTS = ("empty call", "memory", "memory, streamed", "fresh result", "trip")
 LEGEND = """\
 Times are medians, in µs. Speed-up: over the strongest peer, in turns with it in the same processes.
 Its range is over the {}. Floor: an empty FFI call, plus the longer of one pass over the memory
@@ -62,6 +62,8 @@ def _against_each_peer(rows: Sequence[Row]) -> Iterator[Cell]:
     floor = {}
     if "trip" in times:
         memory = min(times["memory"], times.get("memory, streamed", times["memory"]))
+        if rows[0]["style"] == "dispatch":
+            memory = times["fresh result"]
         floor = {"empty call": times["empty call"], "memory": memory, "trip": times["trip"]}
     for peer in filter(is_peer, times):
         beside = [row for row in rows if peer in row["trials"]]
