@@ -89,7 +89,8 @@ def test_a_million_calls_of_mixed_sizes_leave_memory_and_open_files_flat(engine)
         programs = jax.jit(make_calls(None)), jax.jit(jax.shard_map(make_calls("data"), **options))
         small = np.ones(1, "f4"), np.ones(257, "f4"), np.ones((2, 100), "f4")
         medium = [np.ones(size, "f4") for size in (0, 1_001, 5_001, 20_001, 70_001)]
-        values = (small, medium), np.ones(2**21 + 1, "f4")  # That goes to the progress thread.
+        # Where no core is spare, only a tree's later buckets go to the progress thread.
+        values = (small, medium), [np.ones(size, "f4") for size in (1, 2**21 + 1)]
         inputs = jax.device_put(values), jaxcoll.replicate(values, jaxcoll.mesh())
 
         def make(calls):
@@ -112,7 +113,8 @@ def test_a_million_calls_of_mixed_sizes_leave_memory_and_open_files_flat(engine)
         make(10_000)
         print(json.dumps([measure(), *(make({calls} // 10) or measure() for _ in range(10))]))
     """
-    for output in forks.printed(forks.run_job(script, 2, timeout=170).assert_ok()):
+    env = {"JAXCOLL_BUCKET_BYTES": 8 << 20}
+    for output in forks.printed(forks.run_job(script, 2, timeout=170, env=env).assert_ok()):
         heap, resident, files = np.diff(json.loads(output), axis=0).T
         assert not files.any(), output
         # A leak grows in every tenth of the run. A bounded pool of buffers may grow in a few.

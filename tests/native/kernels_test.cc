@@ -1,12 +1,14 @@
 #include "cpu/kernels/kernels.h"
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include <cmath>
 #include <cstring>
 #include <random>
 
 #include "core/half.h"
+#include "cpu/kernels/outputs.h"
 #include "support/exercise.h"
 
 namespace jaxcoll {
@@ -237,6 +239,18 @@ TEST(Kernels, RefillASourceOnlyOnceItIsRead) {
           << kernels->instruction_set << ", dtype " << static_cast<int>(dtype);
     }
   }
+}
+
+// The output of a call in place is its input, whose other pages may be untouched zeros.
+TEST(Outputs, KeepTheirContentsWhenHugePagesAreRequested) {
+  constexpr u64 kMiB = 1 << 20;
+  void* memory =
+      mmap(nullptr, 8 * kMiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  auto* output = reinterpret_cast<std::byte*>(RoundUp(u64(memory), 2 * kMiB) + kMiB);
+  output[0] = output[3 * kMiB] = std::byte{7};
+  RequestHugePages({output, 4 * kMiB});
+  EXPECT_TRUE(output[0] == std::byte{7} && output[3 * kMiB] == std::byte{7});
+  munmap(memory, 8 * kMiB);
 }
 
 TEST(Kernels, ConvertAsTheScalarFunctionsDo) {

@@ -62,6 +62,20 @@ TEST(Shm, RunsEveryKindBetweenProcesses) {
   for (const AlgorithmFamily family : kFamilies) CheckEveryKind({3, 2, family}, 20'000);
 }
 
+// With these seeds, either member sends more than the other, or sends nothing.
+TEST(Shm, RunsLongRaggedCallsBetweenTwo) {
+  RunOnHost({1, 2}, [](Process& process) {
+    process.OnEachDevice([&](int self) {
+      for (const Kind kind : {kAllgatherRagged, kAlltoallRagged}) {
+        for (u64 seed = 0; seed < 3; ++seed) {
+          process.Check({process.all_devices(), self},
+                        {kind, {{kU8, 3}, {kC128, 3'001}, {kF32, 0}}, Op::kSum, seed});
+        }
+      }
+    });
+  });
+}
+
 // The kinds that IsInPlace names. In a ppermute of four, one member gets zeros.
 TEST(Shm, WritesResultsOverTheirInputs) {
   std::vector<HostSpec> hosts = {{2, 1}, {1, 2}, {4, 1}};

@@ -61,7 +61,7 @@ constexpr const KindTraits& Traits(Kind kind) { return kKindTraits[static_cast<i
 struct Leaf {
   DType dtype;
   std::span<const i64> shape;  // Of the input, or for a scatter of the output.
-  const std::byte* input;      // Blocks lie one after another. Never overlaps `output`.
+  const std::byte* input;      // Blocks lie one after another. It is `output`, or apart from it.
   std::byte* output;
   u64 bytes;   // Of one block.
   u64 offset;  // Of the block in the bucket.

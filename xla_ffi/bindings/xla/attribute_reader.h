@@ -2,6 +2,7 @@
 // Attributes come sorted by name, so this takes them in turn.
 #pragma once
 
+#include <cstring>
 #include <optional>
 
 #include "xla/ffi/api/ffi.h"
@@ -15,13 +16,15 @@ class AttributeReader {
 
   bool at_end() const { return next_ == raw_.size; }
 
-  // False if the next attribute has another name or type.
+  // False if the next attribute has another name or type. Inlined, it compares with a constant.
   template <typename T>
-  bool Take(std::string_view name, T* field) {
+  [[gnu::always_inline]] bool Take(std::string_view name, T* field) {
     using namespace xla::ffi;
     if (at_end()) return false;
     const int64_t i = next_++;
-    if (name != std::string_view(raw_.names[i]->ptr, raw_.names[i]->len)) return false;
+    const XLA_FFI_ByteSpan& given = *raw_.names[i];
+    if (given.len != name.size() || std::memcmp(given.ptr, name.data(), name.size()) != 0)
+      return false;
     if constexpr (std::is_same_v<T, std::optional<Dictionary>>) {
       *field = AttrDecoding<Dictionary>::Decode(raw_.types[i], raw_.attrs[i], diagnostic_);
       return field->has_value();

@@ -111,7 +111,8 @@ Status Malformed() {
 std::optional<Attributes> DecodeAttributes(const XLA_FFI_Attrs& raw,
                                            ffi::DiagnosticEngine& diagnostic) {
   AttributeReader reader(raw, diagnostic);
-  const auto take = [&](std::string_view name, auto* field) { return reader.Take(name, field); };
+  const auto take = [&](std::string_view name, auto* field)
+                        __attribute__((always_inline)) { return reader.Take(name, field); };
   Attributes to;
   if (take("alone", &to.alone) && take("digest", &to.digest) && take("encodings", &to.encodings) &&
       take("group", &to.group) && take("group_key", &to.group_key) && take("kind", &to.kind) &&

@@ -1,7 +1,10 @@
 #include "cpu/algorithms/pair.h"
 
+#include <array>
+
+#include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/in_place.h"
-#include "cpu/kernels/outputs.h"
+#include "cpu/algorithms/ragged_rows.h"
 
 namespace jaxcoll {
 namespace {
@@ -86,7 +89,7 @@ class Exchange {
   }
 
   void ReadAndRefill(std::byte* message, const Piece& in, const Piece& out) const {
-    const bool stream = OutgrowsCache(call_, 2) && !IsInPlace(in.leaf);
+    const bool stream = steps_.Streams(call_, in.leaf);
     const std::byte* reply = InputOf(out, InputBlock(peer_));
     if (traits_.reduces) {
       const std::byte* sources[2];
@@ -118,14 +121,54 @@ class Exchange {
   const int self_, peer_;
 };
 
+// A call of one leaf of bytes, each member of which gets them from its entry in `sources`.
+Status RunRoute(Algorithm algorithm, Steps& steps, std::array<i32, 2> sources,
+                const std::byte* from, std::byte* to, u64 bytes) {
+  const Leaf leaf = {DType::kU8, {}, from, to, bytes, 0};
+  return algorithm(steps, {.kind = Kind::kPermute,
+                           .op = Op::kSum,
+                           .leaves = {&leaf, 1},
+                           .bytes = bytes,
+                           .place = {},
+                           .sources = sources});
+}
+
+// Leaf by leaf, the two swap as many rows as both send. The rest then goes one way.
+Status ExchangeRows(Steps& steps, const Call& call) {
+  const int self = steps.rank(), peer = 1 - self;
+  const RowRun sent = FindRows(call, 2, self, peer), received = FindRows(call, 2, peer, self);
+  const RowRun own = FindRows(call, 2, self, self);
+  const bool sends_more = sent.count > received.count;
+  const i32 root = sends_more ? self : peer;
+  for (const Leaf& leaf : call.leaves) {
+    const u64 row = RowBytes(leaf), both = std::min(sent.count, received.count) * row;
+    const std::byte* from = leaf.input + sent.in_input * row;
+    std::byte* to = leaf.output + received.in_output * row;
+    JAXCOLL_TRY(RunRoute(RunPair, steps, {1, 0}, from, to, both));
+    if (const u64 rest = std::max(sent.count, received.count) * row - both) {
+      // A root in place writes nothing.
+      std::byte* bytes = sends_more ? const_cast<std::byte*>(from) + both : to + both;
+      JAXCOLL_TRY(RunRoute(DirectRoute, steps, {root, root}, bytes, bytes, rest));
+    }
+    steps.kernels().copy(leaf.output + own.in_output * row, leaf.input + own.in_input * row,
+                         own.count * row, steps.Streams(call, leaf));
+  }
+  ClearSpareRows(call, 2, self);
+  return {};
+}
+
 }  // namespace
 
 bool SuitsPair(const Call& call) {
   if (call.wire_bytes > 0) return false;
+  // Each leaf costs a wait of its own.
+  if (Traits(call.kind).ragged) return call.bytes > call.leaves.size() * (16 << 10);
   if (call.kind == Kind::kPermute) return call.sources[0] == 1 && call.sources[1] == 0;
   return call.kind <= Kind::kAlltoall;
 }
 
-Status RunPair(Steps& steps, const Call& call) { return Exchange(steps, call).Run(); }
+Status RunPair(Steps& steps, const Call& call) {
+  return Traits(call.kind).ragged ? ExchangeRows(steps, call) : Exchange(steps, call).Run();
+}
 
 }  // namespace jaxcoll

@@ -5,7 +5,7 @@
 
 namespace jaxcoll {
 
-// Whether the call is exact, and both members send a whole block.
+// Whether the call is exact, and one in which both members send.
 bool SuitsPair(const Call& call);
 
 Status RunPair(Steps& steps, const Call& call);

@@ -26,6 +26,12 @@ void Steps::Restrict(std::span<const int> members) {
   slices_ = includes_self_ ? static_cast<int>(members.size()) : size();
 }
 
+// Plain stores are faster where the lines are in the cache: in place, because the input has just
+// been read, and in fresh memory, because the kernel has just cleared the page.
+bool Steps::Streams(const Call& call, const Leaf& leaf) const {
+  return !outputs_are_fresh_ && !IsInPlace(leaf) && OutgrowsCache(call, size());
+}
+
 void Steps::CopyInput(const Call& call, int block, Range range, std::byte* buffer,
                       bool stream) const {
   ForEachPiece(call, range, [&](const Piece& piece) {
@@ -50,18 +56,17 @@ const std::byte* Steps::Message(const Call& call, int block, Range range, std::b
 }
 
 void Steps::Unpack(const Call& call, int block, Range range, const std::byte* buffer) const {
-  const bool stream = OutgrowsCache(call, size());
   ForEachPiece(call, range, [&](const Piece& piece) {
     kernels_.copy(OutputOf(piece, block), buffer + piece.in_range, piece.bytes,
-                  stream && !IsInPlace(piece.leaf));
+                  Streams(call, piece.leaf));
   });
 }
 
 void Steps::CopyInputToOutput(const Call& call, int from_block, int to_block, Range range) const {
-  const bool stream = OutgrowsCache(call, size());
   ForEachPiece(call, range, [&](const Piece& piece) {
     if (IsInPlace(piece.leaf) && from_block == to_block) return;
-    kernels_.copy(OutputOf(piece, to_block), InputOf(piece, from_block), piece.bytes, stream);
+    kernels_.copy(OutputOf(piece, to_block), InputOf(piece, from_block), piece.bytes,
+                  Streams(call, piece.leaf));
   });
 }
 
@@ -104,7 +109,6 @@ Status Steps::Combine(const Call& call, int block, Range range, Run run, bool ke
     return is_in_run(peer) ? transport_.Receive(peer, range.bytes(), &received_[peer]) : Status();
   }));
 
-  const bool stream = OutgrowsCache(call, size());
   ForEachPiece(call, range, [&](const Piece& piece) {
     for (int i = 0, member = run.first; i < count; ++i, member += step) {
       sources_[i] = member == self ? InputOf(piece, block) : received_[member] + piece.in_range;
@@ -117,7 +121,7 @@ Status Steps::Combine(const Call& call, int block, Range range, Run run, bool ke
                      .bytes = piece.bytes,
                      .output = keep ? OutputOf(piece, 0) : copy + piece.in_range,
                      .copy = keep && copy != nullptr ? copy + piece.in_range : nullptr,
-                     .stream_output = keep ? stream && !IsInPlace(piece.leaf) : stream_copy,
+                     .stream_output = keep ? Streams(call, piece.leaf) : stream_copy,
                      .stream_copy = keep && stream_copy});
   });
 

@@ -46,6 +46,10 @@ class Steps {
   // Whether it also moves what this member sends itself, and fills in what nobody sends.
   bool includes_self() const { return includes_self_; }
 
+  // Whether the leaf's output gets stores that bypass the cache.
+  bool Streams(const Call& call, const Leaf& leaf) const;
+  void set_outputs_are_fresh(bool are_fresh) { outputs_are_fresh_ = are_fresh; }
+
   // The most that fits a staging buffer once for each member.
   u64 slice_capacity() const { return transport_.capacity() / slices_ / kCacheLine * kCacheLine; }
 
@@ -153,6 +157,7 @@ class Steps {
   std::vector<int> peers_;
   int slices_;
   bool includes_self_;
+  bool outputs_are_fresh_ = false;
   StagingStores<> stores_;
   std::vector<const std::byte*> received_, sources_;
 };

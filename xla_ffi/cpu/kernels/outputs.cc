@@ -31,15 +31,20 @@ bool AllowsHugePages() {
   return allowed;
 }
 
+bool IsFresh(u64 address) {
+  static const u64 page = getpagesize();
+  unsigned char resident = 1;
+  mincore(reinterpret_cast<void*>(address / page * page), 1, &resident);
+  return (resident & 1) == 0;
+}
+
 // At an output's ends, the allocator's metadata has already faulted in small pages, so a later
 // fault cannot make a huge one. MADV_COLLAPSE still can, and keeps the contents.
 void CollapseIfFresh(u64 begin, u64 end) {
-  if (end < begin + kMinBytesToCollapse) return;
-  static const u64 page = getpagesize();
-  unsigned char resident = 1;
-  mincore(reinterpret_cast<void*>((begin + end) / 2 / page * page), 1, &resident);
-  if (resident & 1) return;
-  *reinterpret_cast<volatile char*>(begin) = 0;  // The kernel refuses a range with no page at all.
+  if (end < begin + kMinBytesToCollapse || !IsFresh((begin + end) / 2)) return;
+  // The kernel refuses a range with no page at all. The byte may be an input's, so it must stay.
+  volatile char* first = reinterpret_cast<volatile char*>(begin);
+  *first = *first;
   madvise(reinterpret_cast<void*>(begin / kHugePage * kHugePage), kHugePage, kCollapse);
 }
 
@@ -60,12 +65,17 @@ bool OutgrowsCache(const Call& call, int members) {
   return OutputBytes(call, members, call.bytes) * members >= 16 << 20;
 }
 
-void RequestHugePages(const Call& call, int members) {
-  if (OutputBytes(call, members, call.bytes) < kHugePage || !AllowsHugePages()) return;
+bool RequestHugePages(const Call& call, int members) {
+  if (OutputBytes(call, members, call.bytes) < kHugePage) return false;
+  const Leaf& largest = *std::ranges::max_element(call.leaves, {}, &Leaf::bytes);
+  const u64 middle = OutputBytes(call, members, largest.bytes) / 2;
+  const bool is_fresh =
+      largest.output != nullptr && IsFresh(reinterpret_cast<u64>(largest.output + middle));
   for (const Leaf& leaf : call.leaves) {
-    if (leaf.output == nullptr) continue;
+    if (leaf.output == nullptr || !AllowsHugePages()) continue;
     AdviseHugePages({leaf.output, OutputBytes(call, members, leaf.bytes)});
   }
+  return is_fresh;
 }
 
 void RequestHugePages(std::span<std::byte> output) {

@@ -9,8 +9,9 @@ namespace jaxcoll {
 bool OutgrowsCache(const Call& call, int members);
 
 // XLA often hands over memory that has never been touched. Asks the kernel to back the large
-// outputs with huge pages, which take one fault for every 512.
-void RequestHugePages(const Call& call, int members);
+// outputs with huge pages, which take one fault for every 512. Returns whether the largest is such
+// fresh memory.
+bool RequestHugePages(const Call& call, int members);
 void RequestHugePages(std::span<std::byte> output);
 
 }  // namespace jaxcoll

@@ -34,7 +34,7 @@ Status ShmCommunicator::Run(const Call& call) {
     port_.watch().Refuse(status);
     return status;
   }
-  RequestHugePages(call, steps_.size());
+  steps_.set_outputs_are_fresh(RequestHugePages(call, steps_.size()));
   const IeeeArithmetic arithmetic;
   Status status;
   const bool is_auto = steps_.family() == AlgorithmFamily::kAuto;
@@ -49,11 +49,16 @@ Status ShmCommunicator::Run(const Call& call) {
     status = ChooseAlgorithm(call, transport_.size(), steps_.family())(steps_, call);
   }
   transport_.CountTraffic();
+  port_.PrefetchForNextCall(call.bytes);
   return status;
 }
 
-// Going to another thread and back costs two wake-ups, a few percent of a call this long.
-bool ShmCommunicator::GainsFromOverlap(const Call& call) const { return call.bytes >= 8 << 20; }
+// Going to another thread and back costs two wake-ups, a few percent of a call this long. Where the
+// participants fill the cores it costs up to half, since the woken threads may share one. Only the
+// buckets of a tree still go: the program computes the next while one waits for a late peer.
+bool ShmCommunicator::GainsFromOverlap(const Call& call) const {
+  return call.bytes >= 8 << 20 && (port_.has_spare_cores() || call.tag != 0);
+}
 
 Status ShmCommunicator::RunWithPeerAccess(const Call& call) {
   JAXCOLL_TRY(Barrier(call));

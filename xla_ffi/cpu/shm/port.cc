@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <utility>
+
 #include "core/stopwatch.h"
 #include "cpu/shm/futex.h"
 #include "cpu/shm/waiting.h"
@@ -10,6 +12,16 @@ namespace jaxcoll::shm {
 namespace {
 
 constexpr double kShortestNapSeconds = 200e-6;
+// The start of a message is prefetched. After that, the processor's own prefetcher has caught on.
+constexpr u64 kPrefetchedBytes = 2048;
+
+void PrefetchForWriting(const void* line) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));  // GCC's needs -mprfchw.
+#else
+  __builtin_prefetch(line, /*for writing*/ 1);
+#endif
+}
 
 }  // namespace
 
@@ -18,6 +30,8 @@ Port::Port(const Segment& segment, int self, fault::CallWatch watch)
       self_(self),
       watch_(watch),
       crowded_(segment.devices() > UsableCores()),
+      has_spare_cores_(UsableCores() > 1 &&
+                       std::cmp_less(segment.devices(), std::thread::hardware_concurrency())),
       links_(segment.endpoints()) {
   for (int i = 0; i < Transport::kWindow; ++i) {
     buffers_[i].data = segment.outbox(self) + i * segment.buffer_bytes();
@@ -127,6 +141,7 @@ u64 Port::Post(int peer, const std::byte* data, u64 bytes) {
   message.signature = watch_.signature();
   message.offset = data - segment_.outbox(0);
   message.bytes = bytes;
+  message.released = links_[peer].released;
   message.number.store(number);
   Notify(peer);
   return number;
@@ -159,12 +174,23 @@ Status Port::Receive(int peer, u64 bytes, const std::byte** data) {
     return watch_.Fail(fault::Symptom::kMismatch, segment_.participant(peer));
   }
   *data = segment_.outbox(0) + message.offset;
+  for (u64 at = 0; at < std::min(bytes, kPrefetchedBytes); at += kCacheLine) {
+    __builtin_prefetch(*data + at);
+  }
+  links_[peer].known_released = std::max(links_[peer].known_released, message.released);
   return {};
 }
 
 void Port::Release(int peer) {
-  segment_.channel(peer, self_).released.store(links_[peer].received);
+  segment_.channel(peer, self_).released.store(links_[peer].released = links_[peer].received);
   Notify(peer);
+}
+
+void Port::PrefetchForNextCall(u64 bytes) const {
+  const std::byte* next = buffers_[(newest_buffer_ + 1) % Transport::kWindow].data;
+  for (u64 at = 0; at < std::min(bytes, kPrefetchedBytes); at += kCacheLine) {
+    PrefetchForWriting(next + at);
+  }
 }
 
 }  // namespace jaxcoll::shm

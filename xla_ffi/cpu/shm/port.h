@@ -36,10 +36,17 @@ class alignas(kCacheLine) Port {
   void Release(int peer);
   void SendBack(int peer, const std::byte* data, u64 bytes);
 
+  // After a call. Fetches the start of the next staging buffer from the core that read it last,
+  // while the program does its own work.
+  void PrefetchForNextCall(u64 bytes) const;
+
+  bool has_spare_cores() const { return has_spare_cores_; }
+
  private:
   struct Link {
     u64 sent = 0;
     u64 received = 0;
+    u64 released = 0;
     u64 known_released = 0;  // Saves reading the peer's cache line.
   };
   // A message that the peer may not have read yet, and that so keeps its buffer in use.
@@ -71,6 +78,7 @@ class alignas(kCacheLine) Port {
   const int self_;
   fault::CallWatch watch_;
   const bool crowded_;  // More devices than cores: the peer may need this very core.
+  const bool has_spare_cores_;
   Pollable* network_ = nullptr;
   std::span<const Participant> members_;  // Of the current call.
   std::vector<Link> links_;

@@ -19,6 +19,7 @@ struct alignas(kCacheLine) Message {
   u64 signature;
   u64 offset;  // From the start of the first outbox.
   u64 bytes;
+  u64 released;  // A copy of the opposite channel's, which saves reading that line.
 };
 
 // From one endpoint to another.
