@@ -26,38 +26,9 @@ LEFT_TO_CI = [
 ]
 END = "The block's status is"
 
-# What differs from run to run. Other numbers may differ in their last digit.
-VARYING = re.compile(
-    r"[\d.,]+ ([num]?s|[MG]bit/s|warnings?)\b"  # Times, and the doctor's verdict on them.
-    r"|jaxcoll-[\w-]+"  # A job's name.
-    r"|(?<=float32)\[\d+,\d+\]"  # XLA may transpose a matrix.
-)
-DECIMAL = re.compile(r"\d+\.\d+")
-
 
 def is_left_to_ci(block):
     return [line.partition("#")[0].strip() for line in block.text.splitlines()] in LEFT_TO_CI
-
-
-def is_shown_by(shown, line):
-    shown, line = (" ".join(VARYING.sub("~", text).split()) for text in (shown, line))
-    parts = DECIMAL.split(shown)
-    pattern = f"({DECIMAL.pattern})".join(re.escape(x).replace(r"\.\.\.", ".*") for x in parts)
-    match = re.fullmatch(pattern, line)
-    return match and all(
-        abs(float(ours) - float(theirs)) < 1.5 * 10 ** -len(ours.partition(".")[2])
-        for ours, theirs in zip(DECIMAL.findall(shown), match.groups(), strict=True)
-    )
-
-
-def differences(shown, output):
-    """Ranks print in any order, so the order of lines does not count."""
-    shown, left = ([x for x in text.splitlines() if x.strip()] for text in (shown, output))
-    missing = []
-    for each in (line for line in shown if line != "..."):
-        found = next((line for line in left if is_shown_by(each, line)), None)
-        left.remove(found) if found else missing.append(f"not printed: {each}")
-    return missing + ([] if "..." in shown else [f"not shown: {line}" for line in left])
 
 
 def follow(page, directory, cluster=None):
@@ -95,7 +66,7 @@ def follow(page, directory, cluster=None):
     assert len(results) == len(commands) > 0, output
     problems = []
     for (block, shown), (printed, status) in zip(commands, results, strict=True):
-        found = differences(shown, printed)
+        found = pages.differences(shown, printed)
         if (status != "0") != ("failed first" in shown.splitlines()[-1]):
             found.append(f"the status is {status}")
         if found:
@@ -140,4 +111,4 @@ def test_no_block_is_passed_over(page):
     ],
 )
 def test_output_is_compared(shown, output, is_same):
-    assert (not differences(shown, output)) == is_same
+    assert (not pages.differences(shown, output)) == is_same

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import forks
+import pages
 from jobs import TESTS, environment, wait_until
 from processes import assert_none_left
 
@@ -97,6 +98,12 @@ def test_the_example_goes_on_learning_when_a_worker_is_killed_and_one_is_added(t
         steps = re.findall(r"step (\d+):", log.read_text())
         assert steps == sorted(set(steps), key=int)
         assert "worker 0 was killed by SIGKILL" in log.read_text()
+        guide = [x.text for x in pages.read("docs/guides/elastic.md") if x.language == "console"]
+        shown, printed = (
+            re.sub(r"\d+|\(\S+\)", "N", text) for text in ("".join(guide), log.read_text())
+        )
+        lines = set(shown.splitlines()[1:])  # The first is the command.
+        assert not pages.differences("\n".join([*lines, "..."]), printed)
     finally:
         for process in filter(None, [launcher, newcomer]):
             process.kill()
