@@ -9,6 +9,7 @@ import pytest
 from jaxcoll._src.base.config import Settings
 from jaxcoll._src.base.errors import JobError
 from jaxcoll._src.runtime.elastic import messages as m
+from jaxcoll._src.runtime.elastic.generation import Worker
 from jaxcoll._src.runtime.elastic.membership import Membership
 from jaxcoll._src.runtime.elastic.messages import Mark
 
@@ -73,6 +74,51 @@ def running(size=3, **settings):
         job.vote(range(size), Mark(0, 1, steps))
     assert job.last(0) == m.Commit(FIRST, False, False)
     return job
+
+
+def test_a_large_job_that_loses_half_its_members_costs_linear_work_and_a_short_text(monkeypatch):
+    def looks_at_workers(size):
+        looks = collections.Counter()
+
+        def look(worker, name):
+            looks[size] += 1
+            return object.__getattribute__(worker, name)
+
+        monkeypatch.setattr(Worker, "__getattribute__", look)
+        job, survivors = Job(size), range(0, size, 2)
+        with job.membership.batch():
+            for id in range(size):
+                job.come(id)
+        with job.membership.batch():
+            job.vote(range(size), FIRST)
+        with job.membership.batch():
+            for id in range(1, size, 2):
+                job.membership.disconnect(id)
+            job.vote(survivors, SECOND)
+            for id in survivors:
+                job.ready(id, FIRST, SECOND)
+        assert set(job.last(0).workers) == set(survivors) and len(job.last(0).news) < 600
+        assert [type(message) for message in job.heard[0]].count(m.Abort) == 1
+        return looks[size]
+
+    assert looks_at_workers(512) <= 9 * looks_at_workers(64)
+
+
+def test_a_newcomer_that_must_first_warm_up_ends_no_generation_in_a_batch():
+    job = running(2)
+    with job.membership.batch():
+        job.say(7, m.Hello("", "", "new", "new", "", None, None, {}))
+        job.say(7, m.Ready(0, None, None, ""))
+        job.vote([0, 1], SECOND)
+    assert job.last(0) == m.Commit(SECOND, False, False)
+
+
+def test_a_worker_beyond_the_coordinators_open_files_is_told_so():
+    job = Job()
+    job.membership = Membership(job, Settings(size=3), 0.0, max_workers=2)
+    for id in range(3):
+        job.come(id)
+    assert "files for only 2 workers. Raise the hard limit" in job.last(2).text
 
 
 def test_a_step_that_lacks_one_vote_takes_effect_nowhere():

@@ -152,7 +152,7 @@ def test_a_rank_sends_and_hears_no_more_messages_in_a_larger_job():
 
 def test_a_coordinator_that_may_open_too_few_files_says_so(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (4096, 4096))
-    with pytest.raises(JobError, match=r"needs 16448 open files, but may have only 4096.*ulimit"):
+    with pytest.raises(JobError, match=r"of 4096 ranks needs 12352 more open files.*ulimit"):
         Coordinator(None, 4096, Settings())
 
 

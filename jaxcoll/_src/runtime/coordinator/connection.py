@@ -6,7 +6,6 @@ import resource
 import socket
 from typing import Self, cast
 
-from jaxcoll._src.base.errors import JobError, tag
 from jaxcoll._src.runtime.coordinator.handshake import Hello
 from jaxcoll._src.runtime.network import interfaces, protocol
 
@@ -76,11 +75,6 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
 
-def check_file_limit(needed: int, size: int) -> None:
-    """Without it, the ranks beyond the limit would only seem never to come."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= limit < needed + _SPARE_FILES:
-        raise JobError(
-            f"the coordinator of {size} ranks needs {needed + _SPARE_FILES} open files, but may "
-            f"have only {limit}. Raise the hard limit (`ulimit -Hn`) on its host." + tag("usage")
-        )
+def usable_files() -> int:
+    """How many sockets a coordinator may have for its workers. Linux always has a limit."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES

@@ -18,7 +18,7 @@ from jaxcoll._src.base.errors import JobError, tag
 from jaxcoll._src.base.failure import read_tag
 from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.runtime.coordinator import handshake
-from jaxcoll._src.runtime.coordinator.connection import Connection, check_file_limit
+from jaxcoll._src.runtime.coordinator.connection import Connection, usable_files
 from jaxcoll._src.runtime.coordinator.roster import Roster
 from jaxcoll._src.runtime.coordinator.service import Service
 from jaxcoll._src.runtime.faults import verdict_socket
@@ -41,7 +41,11 @@ class Coordinator:
     ) -> None:
         """Without `hosts_service`, the program has started JAX's service itself."""
         # A rank's connection, and then its copy or the three sockets of its way to JAX's service.
-        check_file_limit(size * (4 if hosts_service else 2), size)
+        if (short := size * (4 if hosts_service else 2) - usable_files()) > 0:
+            raise JobError(
+                f"the coordinator of {size} ranks needs {short} more open files than it may have. "
+                "Raise the hard limit (`ulimit -Hn`) on its host." + tag("usage")
+            )
         self.first_fault = ""
         self._listener = listener
         self._settings = settings

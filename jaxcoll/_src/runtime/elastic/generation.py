@@ -6,6 +6,8 @@ import math
 from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.runtime.elastic.messages import Hello, Mark, Ready, Vote
 
+_MAX_NEWS = 16
+
 
 @dataclasses.dataclass(eq=False)
 class Worker:
@@ -54,6 +56,12 @@ class Generation:
     def __post_init__(self) -> None:
         self.ranks = {worker: rank for rank, worker in enumerate(self.workers)}
         self.hosts = [worker.host for worker in self.workers]
+
+    def add_news(self, sentence: str) -> None:
+        if len(self.news) >= _MAX_NEWS:
+            self.news[_MAX_NEWS:] = ["More members have gone."]
+        elif sentence not in self.news:
+            self.news.append(sentence)
 
     def name(self, *ranks: int) -> str:
         return name_ranks(ranks, self.hosts)

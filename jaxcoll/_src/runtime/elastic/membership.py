@@ -5,9 +5,10 @@ members then say which state they hold, and the next generation goes on from the
 effect. A worker that holds another is a newcomer, whatever it was before.
 """
 
+import contextlib
 import math
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from jaxcoll._src.base import differences
@@ -48,11 +49,14 @@ class Membership:
         now: float,
         record: m.Record | None = None,
         abandoned_after: float = 0.0,
+        max_workers: int = m.MAX_WORKERS,
     ) -> None:
         """`settings.size` workers found the job.
 
         With a `record`, this coordinator follows another. If none of those members has come
         `abandoned_after` seconds later, founders may begin a new job.
+
+        `max_workers` is as many as the process has descriptors for.
         """
         self.end: m.End | None = None
         self._outside, self._settings, self._now = outside, settings, now
@@ -65,6 +69,9 @@ class Membership:
         self._origin = origin.Origin(next(iter(self._workers.values()), None))
         self._is_done = False  # Whether that ended a run().
         self._keepers = set(self._workers.values())  # Those who may hold it.
+        self._max_workers = max_workers
+        self._in_batch = self._is_regroup_due = False
+        self._ever_cut: set[Worker] = set()  # Only these have anything in `cut_from`.
         self._strikes = 0
         self._short_deadline = now + settings.start_timeout  # For enough workers.
         self._is_founding = True
@@ -84,6 +91,17 @@ class Membership:
                 worker.heard_at += now - self._now
         self._now = now
 
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """For events that have come together. They cost one look at every worker, not one each."""
+        self._in_batch = True
+        try:
+            yield
+        finally:
+            self._in_batch = False
+        if self._is_regroup_due:
+            self._regroup()
+
     def hear(self, id: int) -> None:
         """Any byte has come from a worker."""
         if worker := self._workers.get(id):
@@ -100,6 +118,9 @@ class Membership:
             raise m.Malformed
         match message:
             case m.Vote() | m.Unreachable():
+                # A commit depends on who waits, so those who may not must have been turned away.
+                if self._is_regroup_due and not self._generation.is_over:
+                    self._regroup()
                 generation = self._generation
                 is_current = message.generation == generation.number and not generation.is_over
                 if is_current and worker in generation.ranks:
@@ -121,7 +142,7 @@ class Membership:
                 self._abort_for(worker, "lost its connection to the coordinator", "timeout")
             case _:
                 raise m.Malformed
-        return self._regroup()
+        return self._regroup_soon()
 
     def disconnect(self, id: int) -> None:
         worker = self._workers.get(id)
@@ -130,7 +151,7 @@ class Membership:
                 self._abort_for(worker, "died", "died")
             self._founders_lost += worker.is_founder
             self._forget(worker)
-            self._regroup()
+            self._regroup_soon()
 
     def tick(self) -> None:
         """Call it several times in a heartbeat timeout."""
@@ -176,13 +197,15 @@ class Membership:
         self._abort_for(worker, "lost its connection to the coordinator", "timeout")
         worker.hello, worker.ready, worker.is_reconnecting = hello, None, False
         self.hear(id)
-        others = sum(each.is_founder for each in self._workers.values() if each is not worker)
-        has_room = others < (self._settings.size or 0)
-        worker.is_founder = self._is_founding and has_room and not hello.instance
+        worker.is_founder = self._is_founding and not hello.instance and self._has_room(worker)
         if worker.is_founder:
             self._origin.note_founder(hello)
         self._outside.report(f"a worker ({hello.host}) has come")
         return self._welcome(worker)
+
+    def _has_room(self, founder: Worker) -> bool:
+        workers, size = self._workers.values(), self._settings.size or 0
+        return len(workers) <= size or sum(w.is_founder for w in workers if w is not founder) < size
 
     def _resume_with(self, member: m.Hello) -> None:
         """The job lives on, so those who came before this member must be like it."""
@@ -205,6 +228,11 @@ class Membership:
             )
         elif len(self._workers) >= m.MAX_WORKERS:
             why = f"an elastic job has at most {m.MAX_WORKERS} workers. Start no more."
+        elif len(self._workers) >= self._max_workers:
+            why = (
+                f"the coordinator may open files for only {self._max_workers} workers. Raise the "
+                "hard limit (`ulimit -Hn`) on its host."
+            )
         elif table := differences.table(facts, ["the job", "this worker"]):
             why = table.rpartition(" [kind=")[0] + tag("mismatch")
         return None if why is None else m.End(text(why), True)
@@ -243,6 +271,7 @@ class Membership:
                 for other in set(message.ranks) & set(range(len(generation.workers))) - {rank}:
                     generation.workers[rank].cut_from.add(generation.workers[other].id)
                     generation.workers[other].cut_from.add(generation.workers[rank].id)
+                    self._ever_cut |= {generation.workers[rank], generation.workers[other]}
                     # The other reports show which end is at fault.
                     soon = self._now + self._settings.heartbeat_timeout / 4
                     generation.cut_deadline = min(generation.cut_deadline, soon)
@@ -268,7 +297,7 @@ class Membership:
         if not self._is_done:
             for rank in (rank for rank, vote in votes.items() if vote.is_leaving):
                 generation.workers[rank].has_left = True
-                generation.news.append(f"{generation.name(rank)} left after SIGTERM.")
+                generation.add_news(f"{generation.name(rank)} left after SIGTERM.")
             generation.is_over = bool(generation.news) or self._has_newcomers()
         return self._tell_members(m.Commit(self._mark, self._is_done, generation.is_over))
 
@@ -295,7 +324,7 @@ class Membership:
             if generation.fault and len(generation.news) == 1:  # That was only its effect.
                 generation.news.clear()
             generation.fault = ""
-            generation.news += [news] * (news not in generation.news)
+            generation.add_news(news)
             self._abort(news + tag(kind, [rank]))
 
     def _abort_for_cuts(self) -> None:
@@ -324,7 +353,7 @@ class Membership:
         if (rank := generation.ranks.get(worker)) is None:
             return
         generation.fault = ""
-        generation.news.append(f"{generation.name(rank)} left: it {goodbye.how}.")
+        generation.add_news(f"{generation.name(rank)} left: it {goodbye.how}.")
         if goodbye.has_raised:
             generation.raised[rank] = goodbye.how
         if generation.votes or goodbye.generation != generation.number:
@@ -339,7 +368,8 @@ class Membership:
     def _forget(self, worker: Worker) -> None:
         worker.has_left, worker.ready = True, None
         del self._workers[worker.id]
-        for other in self._workers.values():
+        self._ever_cut.discard(worker)
+        for other in self._ever_cut:
             other.cut_from.discard(worker.id)
 
     def _finish(self, why: str, *, is_failure: bool) -> None:
@@ -349,7 +379,13 @@ class Membership:
 
     # The next generation.
 
+    def _regroup_soon(self) -> None:
+        self._is_regroup_due = True
+        if not self._in_batch:
+            self._regroup()
+
     def _regroup(self) -> None:
+        self._is_regroup_due = False
         if self.end:
             return None
         if self._is_founding:

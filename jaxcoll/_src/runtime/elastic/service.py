@@ -20,6 +20,7 @@ from jaxcoll._src.base.config import Settings
 from jaxcoll._src.base.errors import JobError
 from jaxcoll._src.base.failure import Failure, read_tag
 from jaxcoll._src.runtime.coordinator import handshake
+from jaxcoll._src.runtime.coordinator.connection import usable_files
 from jaxcoll._src.runtime.elastic import messages
 from jaxcoll._src.runtime.elastic.membership import Membership
 from jaxcoll._src.runtime.faults import verdict_socket
@@ -29,6 +30,7 @@ BEATS_PER_TIMEOUT = 10
 RECORD_SUFFIX = "-members"  # After the name of the node in ZooKeeper that says where we are.
 _CHANNEL = 2  # Those of the fault monitors follow.
 _MAX_UNSENT_BYTES = 4 * messages.MAX_LINE_BYTES
+_FILES_PER_WORKER = 3  # Its own connection, and its monitors of two generations.
 _MAX_TICK_SECONDS = 0.25
 _FAREWELL_SECONDS = 2.0  # For the workers to read that the job has ended.
 _MAX_REFUSALS_REPORTED = 32
@@ -81,13 +83,17 @@ class Service:
         self._faults: _FaultServer | None = None
         self._refused: set[str] = set()
         self._stop_because: str | None = None
-        inherited = (lease.record, lease.abandoned_after) if lease else ()
-        self._membership = Membership(self, settings, time.monotonic(), *inherited)
+        inherited = (lease.record, lease.abandoned_after) if lease else (None, 0.0)
+        room = usable_files() // _FILES_PER_WORKER
+        self._membership = Membership(
+            self, settings, time.monotonic(), *inherited, max_workers=room
+        )
 
     def run(self) -> messages.End:
         """Serves the job to its end. Raises `JobError` if the lease is lost."""
         key, id = handshake.key(self._settings), handshake.LISTENER_ID
-        with auth.Listener(self._listener, key, id, self._arrive, self._note_refusal):
+        callbacks, founders = (self._arrive, self._note_refusal), self._settings.size or 0
+        with auth.Listener(self._listener, key, id, *callbacks, expected=founders):
             self._serve(lambda: self._membership.end is not None)
         end = self._membership.end
         assert end is not None
@@ -129,11 +135,12 @@ class Service:
             now = time.monotonic()
             self._membership.advance(now, was_paused=now - before > timeout / 2)
             before = now
-            for ready, mask in events:
-                if (client := ready.data) is None:
-                    self._admit()
-                elif client.socket.fileno() >= 0:  # Unless it has just been replaced.
-                    self._serve_client(client, mask)
+            with self._membership.batch():
+                for ready, mask in events:
+                    if (client := ready.data) is None:
+                        self._admit()
+                    elif client.socket.fileno() >= 0:  # Unless it has just been replaced.
+                        self._serve_client(client, mask)
             if now >= next_tick:
                 next_tick = now + interval
                 self._tick()
