@@ -196,7 +196,11 @@ class Settings:
     port_range: tuple[int, int] | None = _variable(_parse_port_range)
     """`first-last`: the ports on which ranks listen for each other. By default, any."""
     job: str | None = _variable(_parse_name)
-    """A name that tells this job's workers from another's. By default, the launcher's id."""
+    """A name that tells this job's workers from another's. By default, the launcher's id.
+
+    Without one, workers that meet through ZooKeeper must agree in their command, directory, code
+    and the variables that it names.
+    """
     secret: str | None = _variable(_parse_secret, hidden=True)  # Read it with `secret.load`.
     """What a worker must know to join. By default, it is read from the secret's file."""
     secret_file: str | None = _variable(_parse_file)

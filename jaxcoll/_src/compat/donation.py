@@ -12,7 +12,7 @@ from jaxcoll._src.compat.effects import Communication
 def spare(kept_ids: Callable[[], set[int]]) -> None:
     """A program with a process-mode call then writes its results to new memory instead.
 
-    Its first call with each signature decides that for the later ones, which take the fast dispatch.
+    The first call with each signature decides that for later ones, which take the fast dispatch.
     If that call has donated an argument, XLA copies the kept arrays that come in its place.
     """
     infer_params = pjit._infer_params

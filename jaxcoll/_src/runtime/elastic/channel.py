@@ -70,7 +70,7 @@ class Channel:
     def ask(self, message: messages.Message, *, usual_answer: messages.Message) -> None:
         """Sends it. If the usual answer comes next and soon, the caller's thread handles that.
 
-        Every step waits for its vote's answer, and a second thread would cost it 0.2 ms.
+        Every step waits for its vote's answer, and would otherwise wait for two threads to wake.
         """
         with self._reading:
             if self._events.closed:

@@ -246,7 +246,7 @@ def _check(hint: Any) -> _Check:
     if hint is Mark:
         numbers = _check(list[int])
         return lambda value: Mark(*numbers(value))
-    kind = str if hint is Text else origin or hint
+    kind: Any = str if hint is Text else origin or hint
     is_valid = _LIMITS.get(origin or hint, lambda value: True)
 
     def check(value: Any) -> Any:

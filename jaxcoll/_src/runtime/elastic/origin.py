@@ -34,7 +34,7 @@ class Origin:
         if self._host_id is None:
             return ordered if is_whole or _hello(ordered[0]).rank is None else None
         first = next((each for each in ordered if _hello(each).host_id == self._host_id), None)
-        return first and [first, *(each for each in ordered if each is not first)]
+        return sorted(ordered, key=lambda each: each is not first) if first else None
 
     def is_shared_by(self, worker: Worker) -> bool:
         """Whether `worker` is known to start from the state that rank 0 does."""

@@ -233,9 +233,9 @@ class _Loop(Generic[State]):
     def _share(self, state: State) -> State:
         generation = self._member.generation
         assert generation is not None
-        if not generation.holders:  # If rank 0 fails now, only an equal state can stand in.
-            self._member.state_first_checksum(checksum_of(state))
         ranks = range(len(generation.start.workers))
+        if len(ranks) > 1 and not generation.holders:  # Only an equal state may replace rank 0's.
+            self._member.state_first_checksum(checksum_of(state))
         receivers = [rank for rank in ranks if rank not in (generation.holders or [0])]
         return transfer(state, self._outline, 0, receivers, keep_residuals=not generation.holders)
 
