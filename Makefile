@@ -21,6 +21,14 @@ demo: native
 
 test: test-python test-native
 
+# Every layer in one process, and one job of three.
+QUICK_TESTS = conformance lowering/test_attributes.py lowering/test_bad_input.py \
+	intercept/test_rewrite.py compression/test_error_feedback.py training/test_state.py \
+	elastic/test_membership.py runtime/test_config.py cli/test_hostfile.py cli/test_plan.py \
+	cli/trace/test_reading.py engines/test_engines.py::test_algorithm_on_3_processes_of_2_devices[auto]
+test-quick: native
+	$(TOOLS) $(PYTHON) -m pytest -q -n 2 --dist worksteal $(QUICK_TESTS:%='tests/%')
+
 test-python: native
 	$(TOOLS) $(PYTHON) -m pytest -n 2 --dist worksteal --durations=20
 
