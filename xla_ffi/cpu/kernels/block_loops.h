@@ -29,20 +29,6 @@ void Pack(const u8* __restrict codes, u64 bytes, u8* __restrict packed) {
   }
 }
 
-template <int kBits>
-void Unpack(const u8* __restrict packed, u64 bytes, u8* __restrict codes) {
-  for (u64 i = 0; i < bytes; ++i) {
-    CodeGroup<kBits> group = packed[i];
-#pragma GCC unroll 3
-    for (int joined = 4 / kBits; joined > 0; joined /= 2) {
-      // The low `joined` codes' bits of every `joined` bytes.
-      const u64 keep = ~u64{0} / ((u64{1} << (8 * joined)) - 1) * ((1u << (joined * kBits)) - 1);
-      group = static_cast<CodeGroup<kBits>>((group | group << (joined * (8 - kBits))) & keep);
-    }
-    __builtin_memcpy(codes + i * sizeof(group), &group, sizeof(group));
-  }
-}
-
 // Where the next run's operands are, as if each had float32 values. A pass that works from the
 // cache prefetches them.
 struct Upcoming {
@@ -125,32 +111,49 @@ void EncodeRun(const Run& run, u32 sender, const float* values, Upcoming upcomin
   }
 }
 
-enum class Store { kSet, kAdd, kSubtract };
-
-template <typename Format>
-void ReadCodes(const Run& run, const Code<Format>* __restrict codes, const u16* __restrict headers,
-               Store store, float* __restrict values) {
-  ForEachBlock<Format>(run, [&](u64 number, u64 begin, u64 end) {
-    const float step = Format::kScaled ? Format::Step(headers[number]) : 1.0f;
-    if (store == Store::kSet) {
-      for (u64 i = begin; i < end; ++i) values[i] = Format::Decode(codes[i]) * step;
-    } else {
-      const float factor = store == Store::kAdd ? step : -step;
-      for (u64 i = begin; i < end; ++i) values[i] += Format::Decode(codes[i]) * factor;
+// Calls `visit(i, code)` for the codes from `begin`, which starts a block, to `end`.
+template <typename Format, typename Visit>
+JAXCOLL_INLINE void ForEachCode(const std::byte* wire, u64 begin, u64 end, Visit visit) {
+  const auto* codes = reinterpret_cast<const Code<Format>*>(wire);
+  if constexpr (Format::kBits >= 8) {
+#pragma GCC ivdep
+    for (u64 i = begin; i < end; ++i) visit(i, codes[i]);
+  } else {
+    // Each lane shifts its own code out of one word, which is quicker than unpacking the bytes.
+    constexpr u32 kBits = Format::kBits, kPerWord = 32 / kBits, kMask = (1u << kBits) - 1;
+    u64 i = begin;
+    for (; i + kSmallestBlock <= end; i += kSmallestBlock) {
+#pragma GCC unroll 4
+      for (u64 first = i; first < i + kSmallestBlock; first += kPerWord) {
+        u32 word;
+        __builtin_memcpy(&word, codes + first / kPerWord * sizeof(word), sizeof(word));
+#pragma GCC unroll 1
+        for (u32 k = 0; k < kPerWord; ++k) visit(first + k, word >> (k * kBits) & kMask);
+      }
     }
-  });
+    for (; i < end; ++i) visit(i, codes[i * kBits / 8] >> (i * kBits % 8) & kMask);
+  }
 }
 
+// How decoded values are stored: in place of the values, or as `(value + sign * decoded) * factor`.
+struct Store {
+  float sign = 0.0f, factor = 1.0f;
+};
+
 template <typename Format>
-void DecodeRun(const Run& run, const std::byte* wire, Store store, float* values) {
-  const u64 code_bytes = run.encoding.CodeBytes(run.count);
-  alignas(64) u8 unpacked[Format::kBits < 8 ? kLongestRun : 1];
-  const auto* codes = reinterpret_cast<const Code<Format>*>(wire);
-  if constexpr (Format::kBits < 8) {
-    Unpack<Format::kBits>(codes, code_bytes, unpacked);
-    codes = unpacked;
-  }
-  ReadCodes<Format>(run, codes, reinterpret_cast<const u16*>(wire + code_bytes), store, values);
+void DecodeRun(const Run& run, const std::byte* wire, Store store, float* __restrict values) {
+  const auto* headers = reinterpret_cast<const u16*>(wire + run.encoding.CodeBytes(run.count));
+  ForEachBlock<Format>(run, [&](u64 number, u64 begin, u64 end) {
+    const float step = Format::kScaled ? Format::Step(headers[number]) : 1.0f;
+    if (store.sign == 0.0f) {
+      return ForEachCode<Format>(wire, begin, end,
+                                 [=](u64 i, u32 code) { values[i] = Format::Decode(code) * step; });
+    }
+    const float signed_step = step * store.sign, factor = store.factor;
+    ForEachCode<Format>(wire, begin, end, [=](u64 i, u32 code) {
+      values[i] = (values[i] + Format::Decode(code) * signed_step) * factor;
+    });
+  });
 }
 
 }  // namespace jaxcoll::JAXCOLL_ISA

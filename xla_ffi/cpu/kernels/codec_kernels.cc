@@ -63,10 +63,12 @@ void Produce(const Run& run, std::byte* leaf, Compute compute) {
   Narrow(run, tile.values, reinterpret_cast<u16*>(leaf) + run.in_leaf);
 }
 
-void AddTerms(const Run& run, const Terms& terms, float* sum) {
+// The sum of the terms, times `factor`.
+void AddTerms(const Run& run, const Terms& terms, float factor, float* sum) {
   const FormatLoops loops(run);
   for (int i = 0; i < terms.count; ++i) {
-    loops.decode(run, terms.messages[i] + terms.offset, i == 0 ? Store::kSet : Store::kAdd, sum);
+    const Store store = i == 0 ? Store() : Store{1.0f, i + 1 == terms.count ? factor : 1.0f};
+    loops.decode(run, terms.messages[i] + terms.offset, store, sum);
   }
 }
 
@@ -136,7 +138,7 @@ void Encode(const Run& run, u32 sender, const std::byte* input, std::byte* wire,
     __builtin_memcpy(tile.values, values, run.count * sizeof(float));
   }
   loops.encode(run, sender, tile.values, upcoming, wire);
-  loops.decode(run, wire, Store::kSubtract, tile.values);
+  loops.decode(run, wire, {-1.0f}, tile.values);
   // A residual that is updated in place has just been read, so it is in the cache.
   const bool streams = run.streams && residual != carried;
   StoreScaled(tile.values, run.count, Unscale(run), streams, residual + run.in_leaf);
@@ -151,8 +153,7 @@ void CheckResult(const Run& run, const float* result, float* residual) {
 }
 
 void Decode(const Run& run, const std::byte* wire, std::byte* output, float* residual) {
-  Produce(run, output,
-          [&](float* values) { FormatLoops(run).decode(run, wire, Store::kSet, values); });
+  Produce(run, output, [&](float* values) { FormatLoops(run).decode(run, wire, {}, values); });
   if (residual == nullptr) return;
   Tile tile;
   CheckResult(run, Load(run, output, tile), residual + run.in_leaf);
@@ -175,7 +176,10 @@ void Sum(const Run& run, const Terms& terms, std::byte* output, float* residual)
   const bool rounds = residual != nullptr && run.dtype != DType::kF32;
   Tile sum, tile;
   Produce(run, output, [&](float* values) {
-    AddTerms(run, terms, values);
+    if (terms.mean && terms.count > 1 && !rounds) {
+      return AddTerms(run, terms, 1.0f / static_cast<float>(terms.addends), values);
+    }
+    AddTerms(run, terms, 1.0f, values);
     if (rounds) __builtin_memcpy(sum.values, values, run.count * sizeof(float));
     if (terms.mean) Average(values, run.count, terms.addends, values);
   });
@@ -191,14 +195,14 @@ void SumAndEncode(const Run& run, const Terms& terms, std::byte* wire, float* re
   const FormatLoops loops(run);
   const u64 count = run.count;
   Tile sum, result;
-  AddTerms(run, terms, sum.values);
+  AddTerms(run, terms, 1.0f, sum.values);
   if (terms.mean) Average(sum.values, count, terms.addends, result.values);
   const Upcoming upcoming{residual ? residual + run.in_leaf : sum.values};
   loops.encode(run, static_cast<u32>(terms.addends), terms.mean ? result.values : sum.values,
                upcoming, wire);
   if (residual == nullptr) return;
 
-  loops.decode(run, wire, Store::kSet, result.values);
+  loops.decode(run, wire, {}, result.values);
   if (run.dtype != DType::kF32) {
     alignas(64) u16 halves[kLongestRun];
     Narrow(run, result.values, halves);
