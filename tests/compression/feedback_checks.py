@@ -6,6 +6,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import jaxcoll
+from jaxcoll._src.compression import wire
 from jaxcoll._src.core import buckets
 from jaxcoll.compression import BF16, FP8, FP16, Int4, Int8, Sign
 from jaxcoll.optax import allreduce_gradients, state_specs
@@ -62,6 +63,20 @@ class Trial:
             for kept, expected in zip([*residuals, np.zeros(1)], owed, strict=True):
                 np.testing.assert_allclose(wide(kept).sum(0), expected, atol=3e-5)
         assert all(each.any() for each in residuals)
+
+    def check_the_bits_of_a_mean_of_two(self):
+        round_trip = jax.jit(wire.round_trip, static_argnums=(0, 2))
+        carried = [np.zeros((2, *x.shape), np.float32) for x in self.params[:-1]]
+        for scale in np.float32([1, 64, 0.25]):
+            stacks = self.draw(scale)
+            results, residuals = self.step(stacks, scale)
+            for i, codec in enumerate(self.codecs[:-1]):
+                sent = stacks[i].astype(np.float32) + carried[i] * scale
+                decoded = np.stack([round_trip(codec, x, x.size, 0) for x in sent])
+                mean = decoded.sum(0) / 2
+                result = mean.astype(stacks[i].dtype)
+                carried[i] = (sent - decoded + (mean - result.astype(np.float32))) / scale
+                assert_same_bits((results[i], residuals[i]), (result, carried[i]))
 
     def check_that_an_overflow_leaves_no_trace(self):
         _, before = self.step(self.draw(1), 1)

@@ -9,7 +9,6 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from feedback_checks import Trial, check_feedback
-from jaxcoll._src.compression import wire
 from jaxcoll.compression import Int4, Sign
 from jaxcoll.optax import allreduce_gradients, state_specs
 from participants import assert_same_bits, gaussian, mesh_of, wide
@@ -34,20 +33,8 @@ def test_the_bits_are_those_of_the_codecs_in_jax_numpy(donate, longest):
     trial = Trial(mesh_of(2), "mean", 1, donate=donate, codecs=(Int4, Sign, Int4), longest=longest)
     overwritten = re.findall(r"\{(\d)\}: \(\1, \{\}\)", trial.program.as_text())
     assert ("1" if donate else "0") in overwritten  # That leaf's residual, or its gradient.
-    round_trip = jax.jit(wire.round_trip, static_argnums=(0, 2))
-    carried = [np.zeros((2, *x.shape), np.float32) for x in trial.params[:-1]]
-    for scale in np.float32([1, 64, 0.25]):
-        stacks = trial.draw(scale)
-        results, residuals = trial.step(stacks, scale)
-        for i, codec in enumerate(trial.codecs[:-1]):
-            sent = stacks[i].astype(np.float32) + carried[i] * scale
-            decoded = np.stack([round_trip(codec, x, x.size, 0) for x in sent])
-            mean = decoded.sum(0) / 2
-            result = mean.astype(stacks[i].dtype)
-            carried[i] = (sent - decoded + (mean - result.astype(np.float32))) / scale
-            assert_same_bits((results[i], residuals[i]), (result, carried[i]))
-    stacks[-1][0] = np.inf
-    assert_same_bits(trial.step(stacks, 1)[1], carried)
+    trial.check_the_bits_of_a_mean_of_two()
+    trial.check_that_an_overflow_leaves_no_trace()
 
 
 @pytest.mark.parametrize(("op", "overflows"), [("mean", False), ("sum", True)])

@@ -12,7 +12,9 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import jaxcoll
+from feedback_checks import check_feedback
 from jaxcoll.__main__ import main
+from jaxcoll.compression import Int4, Sign
 from participants import assert_same_bits, gaussian, relative_error, wide
 
 jaxcoll.init()
@@ -113,5 +115,9 @@ def check_uplinks():
 
 
 check_rounding()
+is_even = 2 * in_first == members
+codecs = (Int4, Sign, Int4)[: 3 if jaxcoll.engine() == "net" else 2]  # XLA compiles them slowly.
+options = {"donate": is_even, "codecs": codecs, "longest": 70_001}
+check_feedback(mesh, "mean" if is_even else "sum", seed=members, **options)
 if jaxcoll.engine() == "net":
     check_uplinks()

@@ -47,6 +47,10 @@ def calls(tree, large):
             jaxcoll.reduce_scatter(tree[:7], compression=codec),
             jaxcoll.allreduce_with_residual(tree[:6], compression=codec)[: 1 + few],
         ]
+    if few and not between_hosts:
+        reducer = jaxcoll.optax.allreduce_gradients(compression="int4")
+        state = reducer.update(tree[:6], reducer.init(tree[:6]))[1]
+        results["feedback"] = reducer.update(tree[:6], state, loss_scale=4)
     return results
 
 results = jax.tree.leaves_with_path(jax.device_get(jax.jit(calls)(tree, large)))

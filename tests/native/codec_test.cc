@@ -118,6 +118,43 @@ TEST(Codec, EveryInstructionSetGivesTheDefinedValuesForAnyBits) {
   }
 }
 
+// Odd starts keep some stores from bypassing the cache, and every array is exactly long enough.
+TEST(Codec, EveryInstructionSetFeedsBackApartAndInPlace) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 48; ++trial) {
+    const u64 count = 1 + random() % kLongestRun, start = random() % 16;
+    const Encoding encoding = Make(kFormats[trial % 6], 32 << random() % 8, count, false);
+    const float scale = 3.0f;
+    Floats input = Gaussian(start + count, trial), old = Gaussian(start + count, 99 + trial), sent;
+    if (trial % 5 == 0) input.back() = INFINITY;
+    for (u64 i = start; i < input.size(); ++i) sent.push_back(input[i] + old[i] * scale);
+    const Floats decoded = RoundTrip(encoding, 0, sent);
+    Floats kept = old, expected = old;
+    for (u64 i = 0; i < count; ++i) {
+      kept[start + i] = std::isfinite(decoded[i]) ? (sent[i] - decoded[i]) * (1 / scale) : 0;
+      expected[start + i] = decoded[i];
+    }
+
+    for (const Kernels* kernels : SupportedKernels()) {
+      const bool in_place = random() % 2;
+      Floats residual = old, backup(old.size()), output = old;
+      std::copy_n(old.begin(), start, backup.begin());
+      float overflowed = 0;
+      const Feedback feedback{in_place ? residual.data() : old.data(), backup.data(), &scale,
+                              &overflowed};
+      const jaxcoll::Run run{{start, 0, count}, encoding, DType::kF32, feedback, /*streams=*/true};
+      std::vector<std::byte> wire(encoding.WireBytes(count));
+      const std::byte* const terms[] = {wire.data(), wire.data()};
+      kernels->codec.encode(run, 0, AsBytes(input), wire.data(), residual.data());
+      kernels->codec.sum(run, {terms, 0, 2, /*mean=*/true}, AsBytes(output), residual.data());
+      kernels->codec.finish_streaming();
+      ASSERT_TRUE(Same(output, expected) && Same(residual, kept) && Same(backup, old))
+          << codec::Describe(encoding, count) << " on " << kernels->instruction_set;
+      ASSERT_EQ(overflowed, trial % 5 == 0);
+    }
+  }
+}
+
 struct LeafPlan {
   i64 count;
   Encoding encoding;
