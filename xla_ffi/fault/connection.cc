@@ -35,7 +35,13 @@ Message DecodeLine(std::string_view line) {
 }
 
 void Connection::SendLines(std::string_view lines) {
-  if (is_open()) unsent_ += lines;
+  if (!is_open()) return;
+  if (unsent_.empty()) {  // The usual case needs no copy. Flush meets any error again.
+    const ssize_t sent = send(socket_, lines.data(), lines.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0) NoteError(errno);
+    if (sent > 0) lines.remove_prefix(sent);
+  }
+  unsent_ += lines;
   Flush();
 }
 

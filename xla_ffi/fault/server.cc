@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kServerTickMilliseconds = 50;
 constexpr double kServerHeartbeatSeconds = 1;
-// Of each list of ranks in a heartbeat, which would otherwise grow with the job.
+// Of the list of quiet ranks in a heartbeat, which would otherwise grow with the job.
 constexpr size_t kMaxHeartbeatRunBytes = 400;
 
 }  // namespace
@@ -30,7 +30,7 @@ Server::Server(Job job, const std::vector<Rank>& ranks,
     if (!rank.remote) local.insert(clients_.size());
     clients_.emplace_back(rank);
   }
-  local_ranks_ = FormatRuns(local, kMaxHeartbeatRunBytes);
+  local_ranks_ = FormatRuns(local);
   BeginGeneration(0);
 }
 

@@ -15,6 +15,7 @@ from jaxcoll._src.base.errors import JobError, UsageError, tag
 from jaxcoll._src.base.naming import name_ranks
 from jaxcoll._src.core import source_lines
 from jaxcoll._src.core.call_spec import CallSpec, Collective, Leaves
+from jaxcoll._src.core.participants import Participants
 from jaxcoll._src.core.user_call import UserCall, digest_of
 
 _AXIS = "process"
@@ -56,9 +57,15 @@ def _run_alone(collective: Collective, leaves: Leaves, spec: CallSpec) -> Leaves
     return [result[0] for result in run([leaf[None] for leaf in leaves])]
 
 
+def rows_by_process(who: Participants) -> NamedSharding:
+    """Splits the leading axis over the first device of each process."""
+    first = {device.process_index: device for device in reversed(jax.devices())}
+    devices = [first[who.rank_of(index)] for index in range(who.count)]
+    return NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
+
+
 def run_eagerly(collective: Collective, leaves: Leaves, spec: CallSpec) -> Leaves:
-    first_devices = [jax.local_devices(spec.who.rank_of(i))[0] for i in range(spec.who.count)]
-    sharding = NamedSharding(Mesh(np.array(first_devices), (_AXIS,)), PartitionSpec(_AXIS))
+    sharding = rows_by_process(spec.who)
 
     def join(leaf: Any) -> jax.Array:
         shard = jax.device_put(leaf, jax.local_devices()[0])[None]

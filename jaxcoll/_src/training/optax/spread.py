@@ -4,24 +4,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxcoll._src.backends.xla.process_mode import rows_by_process
 from jaxcoll._src.base.errors import UsageError
 from jaxcoll._src.core.participants import Participants
-
-_AXIS = "participants"
 
 
 def spread(own_rows: list[Any], who: Participants) -> list[jax.Array]:
     """Nothing is sent. The rows are copied, since the next step may donate them."""
-    first = {device.process_index: device for device in reversed(jax.devices())}
-    devices = [first[who.rank_of(index)] for index in range(who.count)]
-    sharding = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
+    sharding = rows_by_process(who)
     return [
         jax.make_array_from_single_device_arrays(
             (who.count, *row.shape[1:]),
             sharding,
-            [jax.device_put(row, devices[who.index()], may_alias=False)],
+            [jax.device_put(row, jax.local_devices()[0], may_alias=False)],
         )
         for row in own_rows
     ]
