@@ -115,7 +115,8 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
 def orthonormalise(left: jax.Array) -> jax.Array:
     """Uses Householder QR, which gives a basis even if the columns are dependent."""
     basis, _ = jnp.linalg.qr(_normalise_columns(left, 0))
-    return jnp.where(jnp.isfinite(left).all(), basis, jnp.nan)
+    # Larger values count as an overflow: XLA divides by a reciprocal, which it would flush to zero.
+    return jnp.where((abs(left) <= 2.0**126).all(), basis, jnp.nan)
 
 
 def warm_start(right: jax.Array, previous: jax.Array) -> jax.Array:
