@@ -11,6 +11,9 @@ constexpr double kYieldSeconds = 100e-6;
 // At 10 Gbit/s a staging buffer takes 210 µs. Sleeping that long for each leaves the link idle, so
 // on a network whose waits end within this time, the port does not sleep.
 constexpr double kFastLinkYieldSeconds = 600e-6;
+// On a slower network, a call this long gains nothing from yielding. If XLA computes meanwhile,
+// each yield would give up the core for a whole time slice, in which the link runs dry.
+constexpr u64 kMinSleepingBytes = 128 << 10;
 // How often a sleeper checks whether the job has failed.
 constexpr double kNapSeconds = 0.05;
 
@@ -23,11 +26,16 @@ void Port::ProgressIfIdle() {
   for (int round = 0; round < kRounds; ++round) Progress();
 }
 
+double Port::YieldSeconds() const {
+  if (usual_wait_ < kFastLinkYieldSeconds) return kFastLinkYieldSeconds;
+  return call_bytes_ < kMinSleepingBytes ? kYieldSeconds : 0;
+}
+
 template <typename Ready>
 Status Port::Await(int peer, Ready ready) {
   if (ready()) return {};
   const Stopwatch watch;
-  const double limit = is_link_fast_ ? kFastLinkYieldSeconds : kYieldSeconds;
+  const double limit = YieldSeconds();
   for (Progress(); !ready(); Progress()) {
     if (watch.seconds() > limit) {
       JAXCOLL_TRY(Sleep(peer, ready));
@@ -36,7 +44,8 @@ Status Port::Await(int peer, Ready ready) {
     sched_yield();
   }
   if (const double waited = watch.seconds(); waited > kYieldSeconds) {
-    is_link_fast_ = waited < kFastLinkYieldSeconds;
+    // One wait for a late peer says little about the link.
+    usual_wait_ += (std::min(waited, 4 * kFastLinkYieldSeconds) - usual_wait_) / 8;
   }
   return {};
 }

@@ -25,6 +25,7 @@ class Port final : public shm::Pollable {
   template <typename Body>
   Status Run(const fault::ActiveCall& call, Body body) {
     const std::lock_guard lock(mutex_);
+    call_bytes_ = call.call->bytes;
     Status status = local_.Begin(call, this);
     try {
       if (status.ok()) status = body();
@@ -62,6 +63,7 @@ class Port final : public shm::Pollable {
     int newest = 0;
   };
 
+  double YieldSeconds() const;
   template <typename Ready>
   Status Await(int peer, Ready ready);
   template <typename Ready>
@@ -76,7 +78,8 @@ class Port final : public shm::Pollable {
   std::array<Outbox, kOutboxes> outboxes_;  // Sends use it until `links_` is gone.
   const std::unique_ptr<Links> links_;
   Status failed_send_;
-  bool is_link_fast_ = true;  // By the last wait that was long enough to tell.
+  u64 call_bytes_ = 0;
+  double usual_wait_ = 0;  // A moving average of the seconds of long waits.
 };
 
 }  // namespace jaxcoll::net

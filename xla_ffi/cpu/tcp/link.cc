@@ -15,6 +15,10 @@ namespace {
 constexpr u32 kStripeBytes = 64 << 10;
 constexpr int kMaxUnsentBytes = 128 << 10;
 
+// Each wake-up takes the core from XLA, so a long frame is announced only when this much of it, or
+// all, has come.
+constexpr u64 kMaxLowWater = 256 << 10;
+
 constexpr char kClosed[] = "it has closed the connection";
 
 }  // namespace
@@ -65,6 +69,21 @@ void Link::Read(int index, bool is_closing) {
   Stream& stream = streams_[index];
   if (!stream.socket.is_open()) return;
   stream.is_closing |= is_closing;
+  ReadAvailable(stream);
+  const u64 unread = stream.unread.size();
+  const int low_water = unread > kStripeBytes ? std::min(unread, kMaxLowWater) : 1;
+  if (std::exchange(stream.low_water, low_water) != low_water) {
+    setsockopt(stream.socket.fd(), SOL_SOCKET, SO_RCVLOWAT, &low_water, sizeof(int));
+  }
+}
+
+void Link::ReadPartialFrames() {
+  for (int stream = 0; stream < std::ssize(streams_); ++stream) {
+    if (streams_[stream].low_water > 1) Read(stream, false);
+  }
+}
+
+void Link::ReadAvailable(Stream& stream) {
   for (bool has_more = true; !stream.has_ended && TakeWhatWasReadAhead(stream) && has_more;) {
     iovec parts[] = {
         {stream.unread.data(), stream.unread.size()},

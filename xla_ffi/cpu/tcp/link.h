@@ -24,6 +24,8 @@ class Link {
   // For edge-triggered events: these go on until the kernel has no more data, or no more room.
   void Read(int stream, bool is_closing);
   void Write(int stream);
+  // Reads what no event has announced, because the rest of a frame has yet to come.
+  void ReadPartialFrames();
 
   void Send(u64 signature, std::span<const std::byte> data, int* unsent);
   const net::Message* Peek() { return inbox_.Peek(); }
@@ -57,9 +59,11 @@ class Link {
     // Each read also takes this much of what follows that frame, so a short one costs no second.
     std::array<std::byte, (8 << 10) + sizeof(FrameHeader)> ahead;
     u64 ahead_bytes = 0;
+    int low_water = 1;  // SO_RCVLOWAT.
     bool is_closing = false, is_stalled = false;
   };
 
+  void ReadAvailable(Stream& stream);
   bool TakeWhatWasReadAhead(Stream& stream);
   bool BeginFrame(Stream& stream);
   void Fill(Stream& stream, u64 bytes);

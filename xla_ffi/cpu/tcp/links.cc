@@ -125,6 +125,12 @@ void TcpLinks::Sleep(double seconds) {
   epoll_event events[64];
   const int count = epoll_wait(epoll_.fd(), events, std::size(events), std::ceil(seconds * 1000));
   for (int i = 0; i < count; ++i) Handle(events[i].data.u64, events[i].events);
+  if (count == 0 &&
+      seconds > 0) {  // A kernel that is short of memory may never hold a whole frame.
+    for (const std::unique_ptr<Link>& link : links_) {
+      if (link != nullptr) link->ReadPartialFrames();
+    }
+  }
   for (auto next = dials_.begin(); next != dials_.end();) {
     const auto& [id, dial] = *next++;  // Connect may erase it.
     if (!dial.connector && dial.pause.seconds() > kRedialSeconds) Connect(id);
