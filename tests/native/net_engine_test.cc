@@ -48,12 +48,26 @@ TEST(NetEngine, RunsAProgramThatWasCompiledForOneHost) {
   });
 }
 
+TEST(NetEngine, SumsInPlaceOverManyChunks) {
+  const CallSpec sum = {Kind::kAllreduce,
+                        {{DType::kF32, 400'001}, {DType::kBF16, 70'003}},
+                        Op::kMean,
+                        0,
+                        /*in_place=*/true};
+  for (const std::vector<HostPlan>& hosts : {{{0, 1}, {0, 1}}, std::vector(kUnequalRacks)}) {
+    Cluster cluster(hosts);
+    OnEach(cluster.devices(), [&](Group group) { cluster.Check(group, sum); });
+  }
+}
+
 TEST(NetEngine, EveryFamilyOfAlgorithmsIsRight) {
   using enum AlgorithmFamily;
   for (const AlgorithmFamily family : {kRing, kTree, kRecursiveDoubling}) {
     Cluster cluster({{0, 2}, {0, 1}}, 60, family);
     OnEach(cluster.devices(), [&](Group group) {
       cluster.Check(group, kLargeSum);
+      cluster.Check(group,
+                    {Kind::kAllreduce, {{DType::kF64, 70'001}}, Op::kSum, 0, /*in_place=*/true});
       cluster.Check(group, {Kind::kAllgather, MixedLeaves(Op::kSum)});
       // In a ring, messages go one way only, so a sender must get on with no reply.
       for (u64 call = 0; call < 2 * net::kCredits; ++call) cluster.Check(group, kSmallSum);

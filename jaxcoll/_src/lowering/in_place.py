@@ -24,6 +24,7 @@ from jaxcoll._src.lowering.linking import CONFIG, is_in_mesh_mode, operations
 from jaxcoll._src.runtime import world as worlds
 
 _TARGETS = {custom_call.target(name) for name in ("allreduce", "alltoall", "broadcast", "ppermute")}
+_ALLREDUCE = custom_call.target("allreduce")
 _MIN_ELEMENTS = 4096  # A smaller leaf stays in the cache anyway.
 # XLA may give these the memory of their operand.
 _VIEWS = {
@@ -47,43 +48,49 @@ def alias_dead_operands(module: ir.Module, devices: Sequence[Any]) -> ir.Module:
     world = worlds.peek()
     if world is None or world.is_elastic or devices[0].platform != "cpu":
         return module
-    exact_too = _stages_every_message(world, devices)
+    exact = _exact_targets(world, devices)
     with module.context, ir.Location.unknown():
-        if not _large_leaves(module, exact_too):
+        if not _large_leaves(module, exact):
             return module
         edited = ir.Module.parse(mlir.module_to_bytecode(module))
         positions = collections.defaultdict(list)
-        for call, position in _Buffers(edited, _large_leaves(edited, exact_too)).free_to_alias():
+        for call, position in _Buffers(edited, _large_leaves(edited, exact)).free_to_alias():
             positions[call].append(position)
         for call, its_positions in positions.items():
             _alias(call, its_positions)
         return edited
 
 
-def _stages_every_message(world: worlds.World, devices: Sequence[Any]) -> bool:
-    """A socket, or another device of the process, reads the input while the result is written."""
+def _exact_targets(world: worlds.World, devices: Sequence[Any]) -> set[str]:
+    """The calls whose exact leaves gain. The others read an input while they write the result.
+
+    Another device of the process does that, and so does a socket, except in an allreduce.
+    """
     job, processes = world.job_for_lowering, {device.process_index for device in devices}
-    return job is not None and not job.has_several_hosts and len(processes) == len(devices)
+    if job is None or len(processes) < len(devices):
+        return set()
+    return {_ALLREDUCE} if job.has_several_hosts else _TARGETS
 
 
-def _large_leaves(module: ir.Module, exact_too: bool) -> list[_Leaf]:
+def _large_leaves(module: ir.Module, exact: set[str]) -> list[_Leaf]:
     return [
         _Leaf(call, position)
         for call in operations(module, hlo.CustomCallOp)
         if call.attributes["call_target_name"].value in _TARGETS and not _never_runs(call)
         if not call.attributes[CONFIG]["alone"].value
-        for position in _staged_leaves(call, exact_too)
+        for position in _staged_leaves(call, exact)
         if math.prod(call.operands[position].type.shape) >= _MIN_ELEMENTS
     ]
 
 
-def _staged_leaves(call: Any, exact_too: bool) -> Sequence[int]:
+def _staged_leaves(call: Any, exact: set[str]) -> Sequence[int]:
     """An allreduce encodes a compressed leaf into a buffer of its own, on any engine."""
     config = call.attributes[CONFIG]
     count, encodings = config["leaves"].value, config["encodings"]
+    target = call.attributes["call_target_name"].value
     if not len(encodings):
-        return range(count) if exact_too else ()
-    if call.attributes["call_target_name"].value != custom_call.target("allreduce"):
+        return range(count) if target in exact else ()
+    if target != _ALLREDUCE:
         return ()
     return [position for position in range(count) if encodings[position * encoding.FIELDS]]
 
@@ -94,6 +101,16 @@ def _never_runs(op: Any) -> bool:
     return is_gated and op.attributes[CONFIG]["site"].value == 0
 
 
+def _only_holds(use: Any) -> bool:
+    """Whether the call does not read this operand, and only keeps XLA from reusing its memory."""
+    op = use.owner.operation
+    if op.name != "stablehlo.custom_call" or op.attributes["call_target_name"].value != _ALLREDUCE:
+        return _never_runs(op)
+    config = op.attributes[CONFIG]
+    is_extra = not len(config["encodings"]) and use.operand_number >= config["leaves"].value
+    return is_extra or _never_runs(op)
+
+
 def _alias(call: Any, positions: Sequence[int]) -> None:
     aliases = [
         hlo.OutputOperandAlias.get([position] if len(call.results) > 1 else [], position, [])
@@ -102,11 +119,11 @@ def _alias(call: Any, positions: Sequence[int]) -> None:
     if "output_operand_aliases" in call.attributes:  # Of residuals.
         aliases += call.attributes["output_operand_aliases"]
     call.attributes["output_operand_aliases"] = ir.ArrayAttr.get(aliases)
-    # XLA would copy an operand that the other branch of a gate reads.
+    # XLA would copy an operand that the other branch of a gate reads, or a later call holds.
     unread = collections.defaultdict(list)
     for position in positions:
         for use in call.operands[position].uses:
-            if _never_runs(use.owner.operation):
+            if _only_holds(use):
                 unread[use.owner.operation].append(use.operand_number)
     for other, numbers in unread.items():
         with ir.InsertionPoint(other):
@@ -199,8 +216,8 @@ def _returned(op: Any, region: int = 0) -> Sequence[Any]:
 
 def _has_one_use(value: Any) -> bool:
     """Not one in a loop or a branch, for which XLA may have to keep the value."""
-    users = (use.owner.operation for use in value.uses)
-    first_two = list(itertools.islice((op for op in users if not _never_runs(op)), 2))
+    users = (use.owner.operation for use in value.uses if not _only_holds(use))
+    first_two = list(itertools.islice(users, 2))
     if len(first_two) != 1:
         return False
     (user,) = first_two

@@ -47,7 +47,7 @@ const std::byte* Steps::Message(const Call& call, int block, Range range, std::b
   const std::byte* in_place = nullptr;
   if (sends_inputs_) {
     ForEachPiece(call, range, [&](const Piece& piece) {
-      if (piece.bytes == range.bytes()) in_place = InputOf(piece, block);
+      if (piece.bytes == range.bytes() && !IsInPlace(piece.leaf)) in_place = InputOf(piece, block);
     });
   }
   if (in_place != nullptr) return in_place;

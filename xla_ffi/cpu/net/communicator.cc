@@ -42,8 +42,9 @@ Status NetCommunicator::Run(const Call& call) {
     }
     RequestHugePages(call, endpoints_.size());
     const IeeeArithmetic arithmetic;
-    // Only a program that was compiled for one host, and then run on several, has such leaves.
-    if (HasLeafInPlace(call))
+    // Only a program that was compiled for one host, and then run on several, has such leaves
+    // in another call than an allreduce.
+    if (call.kind != Kind::kAllreduce && HasLeafInPlace(call))
       return dispatcher_.Run(SeparateInputs(call, endpoints_.size()).call());
     return dispatcher_.Run(call);
   });
