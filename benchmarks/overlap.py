@@ -5,7 +5,6 @@ It sizes the batch so that the two take about as long, and times the steps in tu
 python benchmarks/cluster.py --rate 1gbit -- python benchmarks/overlap.py
 """
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxcoll
 
-LAYERS, WIDTH, TRIALS = 12, 1024, 7
+LAYERS, WIDTH, TURNS = 12, 1024, 11
 Step = Callable[[Sequence[jax.Array], jax.Array], Any]
 
 
@@ -44,30 +43,42 @@ def main() -> None:
     specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": False}
     steps = {name: jax.jit(jax.shard_map(each, mesh=mesh, **specs)) for name, each in STEPS.items()}
 
-    def measure(rows: int, trials: int) -> dict[str, float]:
+    def measure(rows: int, turns: int) -> tuple[dict[str, np.ndarray], float]:
+        """Each step's seconds in each turn, and the seconds of CPU that a transfer takes."""
+        say(f"timing {turns} turns with {rows} rows on each rank")
         batch = jaxcoll.shard_batch(rng.standard_normal((rows, WIDTH), np.float32), mesh)
 
-        def seconds(step: Step) -> float:
+        def seconds(step: Step) -> tuple[float, float]:
             jaxcoll.barrier()
-            start = time.perf_counter()
+            start, start_cpu = time.perf_counter(), time.process_time()
             jax.block_until_ready(step(weights, batch))
-            return time.perf_counter() - start
+            return time.perf_counter() - start, time.process_time() - start_cpu
 
-        times = [[seconds(step) for step in steps.values()] for _ in range(1 + trials)][1:]
-        medians = np.float32([statistics.median(each) for each in zip(*times, strict=True)])
-        return dict(zip(steps, jaxcoll.allreduce(medians, op="max").tolist(), strict=True))
+        own = [[seconds(step) for step in steps.values()] for _ in range(1 + turns)][1:]
+        wall, cpu = np.asarray(jaxcoll.allreduce(np.float32(own), op="max")).T
+        found = dict(zip(steps, wall, strict=True))
+        found["backward"] = found["gradient"] - found["forward"]
+        return found, np.median(cpu[list(steps).index("transfer")])
 
     rows = 256
-    for trials in (2, 2, TRIALS):
-        found, measured_rows = measure(rows, trials), rows
-        backward = found["gradient"] - found["forward"]
-        rows = 16 * max(1, round(rows * found["transfer"] / backward / 16))
+    for turns in (2, 3, TURNS):
+        found, cpu = measure(rows, turns)
+        transfer, backward = np.median(found["transfer"]), np.median(found["backward"])
+        rows = 16 * max(1, round(rows * transfer / backward / 16))
+    # Within a turn, so that a slow spell of the machine cancels.
     hidden = (found["gradient"] + found["transfer"] - found["together"]) / found["transfer"]
+    low, middle, high = np.percentile(hidden, [25, 50, 75])
+    say(f"{LAYERS} layers of {WIDTH} x {WIDTH}")
+    for name, seconds in found.items():
+        say(f"{name:>9} {np.median(seconds) * 1e3:7.1f} ms")
+    say(f"   hidden {middle:7.0%} of the transfer (quartiles {low:.0%} and {high:.0%})")
+    say(f"The last gradient is {1 / LAYERS:.0%} of it, and has nothing to hide behind.")
+    say(f"Alone, it keeps a core busy for {cpu / transfer:.0%} of its time, which XLA could use.")
+
+
+def say(text: str) -> None:
     if jaxcoll.rank() == 0:
-        print(f"{LAYERS} layers of {WIDTH} x {WIDTH}, {measured_rows} rows on each rank")
-        for name, seconds in {**found, "backward": backward}.items():
-            print(f"{name:>9} {seconds * 1e3:7.1f} ms")
-        print(f"   hidden {hidden:7.0%} of the transfer")
+        print(text, flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from jax.interpreters import mlir
 from jax.interpreters.mlir import ir
 
 from jaxcoll import _native
+from jaxcoll._src.backends.cpu.gradient_order import put_gradient_first
 from jaxcoll._src.backends.custom_call import (
     PROCESS_ORDER,
     Bucket,
@@ -41,6 +42,7 @@ def emit_buckets(ctx: mlir.LoweringRuleContext, buckets: Sequence[Bucket]) -> Se
     who = buckets[0].spec.who
     if not who.is_alone:
         world.prepare_to_run("cpu")
+        buckets = [*map(put_gradient_first, buckets[:-1]), buckets[-1]]
     if who.axes is None:
         return _emit_with_tokens(ctx, buckets)
     if who.is_alone:
