@@ -120,16 +120,18 @@ def test_tuning_advises_only_what_beats_the_noise():
 
 
 def test_the_comparison_saves_its_results(tmp_path):
-    options = ["--ranks", "2", "--collective", "ppermute", "--sizes", "4", "--trials", "1"]
+    options = ["--quick", "--collective", "allreduce", "--sizes", "4", "--trials", "1"]
+    styles = ["loop", "dispatch", "donated"]
+    options += ["--styles", *styles]
     options += ["--tree", "200 small leaves", "--peers", "Gloo", "--out", tmp_path]
     compare = [sys.executable, TESTS.parent / "benchmarks/compare", "collectives", "trees"]
     subprocess.run(compare + options, env=environment(), timeout=170, check=True)
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    styles = ["loop", "dispatch", "donated"]
     assert [row.get("style") or row["leaves"] for row in rows] == [*styles, 200]
-    cell = r"^ppermute +4 B .* Gloo +[\d.]+x \([\d.-]+\) +[\d.,]+ +[\d.]+x  \(.*\)$"
+    cell = r"^allreduce +4 B .* Gloo +[\d.]+x \([\d.-]+\) +[\d.,]+ +[\d.]+x  \(.*\)$"
     assert len(re.findall(cell, (tmp_path / "table.txt").read_text(), re.M)) == len(styles)
-    assert {path.name for path in tmp_path.glob("*.png")} == {"ppermute_2.png", "trees.png"}
+    pictures = {path.name for path in tmp_path.glob("*.png")}
+    assert pictures == {"allreduce_2.png", "overview.png", "trees.png"}
 
 
 @pytest.mark.parametrize(
