@@ -3,7 +3,8 @@
 It reports the time of a step, and the time until the held-out loss is as low as lax.pmean's last.
 
     jaxcoll run -np 2 benchmarks/compare/training.py --reducer exact int4 --steps 20 --no-lax
-    python benchmarks/cluster.py --rate 1gbit -- python benchmarks/compare/training.py --steps 100
+    python benchmarks/cluster.py --rate 1gbit -- \\
+        python benchmarks/compare/training.py --link 1gbit --reducer int4 --steps 100
 """
 
 import dataclasses

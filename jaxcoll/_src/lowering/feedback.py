@@ -46,12 +46,9 @@ class _FeedbackBucket(Bucket):
 
     def never_run(self) -> Bucket:
         """XLA copies a residual that another branch reads, before one writes over it."""
-        leaves = slice(self.leaves)
-        return dataclasses.replace(
-            super().never_run(),
-            values=self.values[leaves],
-            avals_in=self.avals_in[leaves],
-            overwritten=(),
+        values, avals = self.values[: self.leaves], self.avals_in[: self.leaves]
+        return Bucket.never_run(
+            dataclasses.replace(self, values=values, avals_in=avals, overwritten=())
         )
 
 

@@ -107,8 +107,10 @@ def _only_holds(use: Any) -> bool:
     if op.name != "stablehlo.custom_call" or op.attributes["call_target_name"].value != _ALLREDUCE:
         return _never_runs(op)
     config = op.attributes[CONFIG]
-    is_extra = not len(config["encodings"]) and use.operand_number >= config["leaves"].value
-    return is_extra or _never_runs(op)
+    read, encodings = config["leaves"].value, config["encodings"]
+    if len(encodings) > read * encoding.FIELDS:  # With error feedback, it reads up to the scale.
+        read = encodings[read * encoding.FIELDS] + 1
+    return use.operand_number >= read or _never_runs(op)
 
 
 def _alias(call: Any, positions: Sequence[int]) -> None:

@@ -75,7 +75,7 @@ def _choose(keeps_new: jax.Array, new: Leaves, previous: Leaves) -> Leaves:
 def _by_loop(keeps_new: jax.Array, new: Leaves, previous: Leaves) -> Leaves:
     """A loop that does not run touches no memory, where a select or a conditional copies it all."""
 
-    def restore(carry: tuple[jax.Array, Leaves]) -> tuple[jax.Array, Leaves]:
+    def restore(carry: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         pairs = zip(previous, new, strict=True)
         return ~carry[0], [tracing.vary(old, tracing.varying_axes(x)) for old, x in pairs]
 

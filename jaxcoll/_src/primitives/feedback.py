@@ -40,7 +40,7 @@ def _run_hierarchical(operands: Leaves, spec: CallSpec, levels: hierarchical.Lev
 
 def _result_types(*avals: Any, spec: CallSpec) -> tuple[list[Any], set[Any]]:
     leaves, carried, scale = lax_feedback.split(avals, spec)
-    sums, effects = rules._result_types(_COLLECTIVE, *leaves, spec=spec.exact())
+    sums, effects = rules.result_types(_COLLECTIVE, *leaves, spec=spec.exact())
     varying = frozenset().union(*(sums[i].mat.varying for i in carried))
     overflowed = scale.update(manual_axis_type=scale.mat.update(varying=varying))
     residuals = list(carried.values())
@@ -52,7 +52,9 @@ def _jvp(primals: Leaves, tangents: Leaves, spec: CallSpec) -> tuple[Leaves, Lea
     return jax.jvp(functools.partial(_unfused, spec), list(primals), tangents)
 
 
-def _batch(operands: Leaves, dims: Sequence[int | None], spec: CallSpec) -> tuple[Leaves, Any]:
+def _batch(
+    _: Any, operands: Leaves, dims: Sequence[int | None], spec: CallSpec
+) -> tuple[Leaves, list[int]]:
     results = jax.vmap(functools.partial(_unfused, spec), tuple(dims))(*operands)
     return results, [0] * len(results)
 
@@ -72,5 +74,5 @@ _primitive.multiple_results = True
 _primitive.def_impl(functools.partial(eager.run, _primitive, _COLLECTIVE))
 _primitive.def_effectful_abstract_eval(_result_types)
 ad.primitive_jvps[_primitive] = _jvp
-batching.fancy_primitive_batchers[_primitive] = lambda _, *rest, spec: _batch(*rest, spec)
+batching.fancy_primitive_batchers[_primitive] = _batch
 dispatch.register(_primitive, _COLLECTIVE)

@@ -38,7 +38,7 @@ def define(collective: Collective) -> Apply:
         return primitive.bind(*varying, spec=spec)
 
     primitive.def_impl(functools.partial(eager.run, primitive, collective))
-    primitive.def_effectful_abstract_eval(functools.partial(_result_types, collective))
+    primitive.def_effectful_abstract_eval(functools.partial(result_types, collective))
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive, collective)
     ad.primitive_transposes[primitive] = functools.partial(_transpose, collective)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive, collective)
@@ -48,9 +48,7 @@ def define(collective: Collective) -> Apply:
     return apply
 
 
-def _result_types(
-    collective: Collective, *avals: Any, spec: CallSpec
-) -> tuple[list[Any], set[Any]]:
+def result_types(collective: Collective, *avals: Any, spec: CallSpec) -> tuple[list[Any], set[Any]]:
     who = spec.who
 
     def result_type(aval: Any) -> Any:

@@ -52,6 +52,7 @@ def allreduce_gradients(
 
     With error feedback, each step sends `gradient + residual`, and keeps what compression dropped
     from that as the next residual. Residuals differ between participants: see `state_specs`.
+    On CPUs, a step that is given its state with `donate_argnums` updates them in place.
 
     If a gradient is not finite on any participant, the result is not finite on all of them and the
     state stays as it was, so an `optax.apply_if_finite` later in the chain skips the step cleanly.
