@@ -43,6 +43,11 @@ def without_vma_checks() -> contextlib.AbstractContextManager[Any]:
     return config._check_vma(False)
 
 
+def shaped(value: Any) -> Any:
+    """Has the `shape` and `dtype` of `jax.typeof(value)`, which is slow for an array."""
+    return value if isinstance(value, jax.Array) else jax.typeof(value)
+
+
 def varying_axes(value: Any) -> frozenset[Hashable]:
     return jax.typeof(value).mat.varying
 

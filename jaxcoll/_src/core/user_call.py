@@ -15,6 +15,7 @@ from typing import Any
 import jax
 
 from jaxcoll._src.base.errors import UsageError
+from jaxcoll._src.compat import tracing
 from jaxcoll._src.core import source_lines, tree_text
 from jaxcoll._src.core.participants import Participants
 
@@ -71,7 +72,7 @@ def describe(
     if name is not None and not isinstance(name, str):
         raise UsageError(f"{function} got name={name!r:.60}. Pass a string, or None.")
     leaves, structure = jax.tree.flatten(tree)
-    types = tuple((aval.dtype, aval.shape) for aval in map(jax.typeof, leaves))
+    types = tuple((x.dtype, x.shape) for x in map(tracing.shaped, leaves))
     outer = _current.get()
     line = source_lines.key_of_caller() if outer is None else source_lines.UNKNOWN
     key = (function, who, structure, types, arguments, name, line, reduces, outer)

@@ -207,7 +207,7 @@ def _count_like(count: Any, total: Any) -> Any:
 
 
 def _as_operand(caller: str, leaf: Any, op: str) -> Any:
-    dtype = jax.typeof(leaf).dtype
+    dtype = tracing.shaped(leaf).dtype
     if trees.is_key(leaf) or dtype == jax.dtypes.float0:
         raise UsageError(f"{caller} cannot combine values of type {dtype}. Leave them out of x.")
     if op in BITWISE_OPS:

@@ -103,7 +103,7 @@ def map_partitioned(
 
 
 def is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(tracing.shaped(leaf).dtype, jax.dtypes.prng_key)
 
 
 def with_keys_as_data(leaves: Leaves, run: Callable[[Leaves], Leaves]) -> Leaves:
@@ -127,6 +127,6 @@ def check_axis(caller: str, name: str, axis: Any, leaf: Any, *, new: bool = Fals
 
 def is_array(leaf: Any) -> bool:
     try:
-        return hasattr(jax.typeof(leaf), "dtype") and not isinstance(leaf, jax.ShapeDtypeStruct)
+        return hasattr(tracing.shaped(leaf), "dtype") and not isinstance(leaf, jax.ShapeDtypeStruct)
     except (TypeError, OverflowError):
         return False

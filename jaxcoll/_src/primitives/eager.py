@@ -37,6 +37,7 @@ def run(primitive: Primitive, collective: Collective, *leaves: Any, spec: CallSp
         return program(leaves, _label(spec.call))[0]
 
 
+@functools.lru_cache(maxsize=1024)
 def _anonymous(spec: CallSpec) -> CallSpec:
     return dataclasses.replace(spec, call=UserCall())
 
