@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codec/describe.h"
+#include "support/ragged_lengths.h"
 
 namespace jaxcoll {
 namespace {
@@ -68,6 +69,9 @@ std::vector<Case> ListCases(int most) {
       {kScan, "large", 4096, k1, kLog},
       {kAlltoall, "", line, kN, kN},
       {kPermute, "", line, k1, kLog},
+      {kAllgatherRagged, "", line, kN, kN},
+      {kAlltoallRagged, "to all", line, kN, kN},
+      {kAlltoallRagged, "to one", line, k1, kLog},
   };
 }
 
@@ -78,9 +82,11 @@ Side::Side(const Case& each, int self, int members)
   if (each.kind == Kind::kPermute || each.kind == Kind::kScan) {
     for (int member = 0; member < members; ++member) sources[member] = member - 1;
   }
-  const i64 blocks_in = BlocksIn(each.kind, sources, self, members);
+  const bool is_ragged = Traits(each.kind).ragged, exchanges = each.kind == Kind::kAlltoallRagged;
+  const i64 blocks_in = exchanges ? members : BlocksIn(each.kind, sources, self, members);
+  const i64 blocks_out = is_ragged ? members : BlocksOut(each.kind, sources, self, members);
   input_.resize(blocks_in * count_);
-  output_.resize(BlocksOut(each.kind, sources, self, members) * count_, NAN);
+  output_.resize(blocks_out * count_, NAN);
   float* value = input_.data();
   for (int block = 0; block < blocks_in; ++block) {
     for (int index = 0; index < count_; ++index) *value++ = Value(self, block, index);
@@ -93,15 +99,23 @@ Side::Side(const Case& each, int self, int members)
                 .shape = shape,
                 .input = reinterpret_cast<const std::byte*>(input_.data()),
                 .output = reinterpret_cast<std::byte*>(output_.data()),
-                .bytes = each.block_bytes,
+                .bytes = each.block_bytes * (exchanges ? members : 1),
                 .offset = 0,
                 .encoding = each.compressed ? Bfloat16(count_) : Encoding{}});
   call_ = &builder_.Finish();
+  if (!is_ragged) return;
+  const auto rows = [&](int from, int to) {
+    return !IsSparse() || to == (from + members / 2) % members;
+  };
+  call_->lengths = lengths_ = MakeLengths(each.kind, self, members, rows, /*total=*/members);
+  call_->input_rows = blocks_in;
+  call_->output_rows = blocks_out;
 }
 
 float Side::Expected(int block, int index) const {
   const KindTraits& traits = Traits(case_.kind);
-  const int own = traits.block_per_member_in ? self_ : 0;
+  const int own = traits.block_per_member_in || case_.kind == Kind::kAlltoallRagged ? self_ : 0;
+  if (IsSparse()) return block > 0 ? 0 : Value((self_ + members_ / 2) % members_, 0, index);
   if (traits.reduces) return Total(case_.kind == Kind::kScan ? self_ + 1 : members_, own, index);
   if (case_.kind == Kind::kPermute) return self_ == 0 ? 0 : Value(self_ - 1, 0, index);
   return Value(block, own, index);

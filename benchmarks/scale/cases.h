@@ -35,7 +35,8 @@ class Side {
   bool IsRight() const;
 
  private:
-  void AddLengths();
+  // Whether it is a ragged call that sends a row to the opposite member only.
+  bool IsSparse() const { return std::string_view(case_.name) == "to one"; }
   float Expected(int block, int index) const;
 
   const Case& case_;

@@ -143,7 +143,8 @@ def test_a_process_alone_and_a_batch_of_lengths():
 
 def test_dropping_hides_no_bad_length(engine):
     run = on_each(functools.partial(dispatch, capacity=2, overflow="drop"), 3)
-    for length, cause in [(-1, "the length -1"), (7, "sum to 8"), (2**31 - 1, f"sum to {2**31}")]:
+    most = 2**31 - 1
+    for length, cause in [(-1, "the length -1"), (7, "sum to 8"), (most, f"sum to {most} or more")]:
         table = TABLE.copy()
         table[1, 0] = length
         with pytest.raises(Exception, match=f"participant 1 .*{cause}"):

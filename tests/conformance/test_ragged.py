@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 import jaxcoll
+from jaxcoll._src.core import lengths as lengths_of_call
+from jaxcoll._src.ops import ragged
 from meshes import AXES, assert_same, whole_numbers
+
+
+@pytest.fixture(params=["in a table", "in two calls"])
+def sharing(request, monkeypatch):
+    """How the lengths travel. The second is the way of a large group."""
+    if request.param == "in two calls":
+        monkeypatch.setattr(ragged, "_MOST_FOR_A_TABLE", 0)
 
 
 def packed(parts, rows):
@@ -39,7 +48,7 @@ def expected_of_both(tree, table, capacity):
 
 
 @pytest.mark.core
-def test_random_lengths(grid):
+def test_random_lengths(grid, sharing):
     random, n, most = np.random.default_rng(0), grid.size, 40
     tree = [whole_numbers((n, n * most, 1001)), whole_numbers((n, n * most, 3), np.int8)]
     program = grid.program(lambda x, lengths: both(x, lengths, n * most))
@@ -61,7 +70,7 @@ def test_a_batch_of_lengths(grid):
     grid.expect(jax.vmap(lambda x, lengths: both([x], lengths, 2 * n)), [x, tables], expected)
 
 
-def test_groups(grid):
+def test_groups(grid, sharing):
     groups = np.arange(grid.size).reshape(2 if grid.size % 2 == 0 else 1, -1)
     n = groups.shape[1]
     x = whole_numbers((grid.size, 2 * n, 3))
@@ -71,13 +80,40 @@ def test_groups(grid):
     grid.expect(lambda x, k: both([x], k, 2 * n, axis_index_groups=groups), [x, table], expected)
 
 
+def test_a_total_neither_wraps_round_nor_hides_a_negative_length():
+    most = 2**31 - 1
+    table = [[1, 2, 3], [most, most, 2], [most - 2, 1, 0], [most, -3, most], [-1, 9, -most - 1]]
+    totals = lengths_of_call.total(np.array(table, np.int32), 1)
+    assert totals.tolist() == [6, most, most - 1, -3, -most - 1]
+
+
+def dropping(x, lengths):
+    return jaxcoll.alltoall_ragged(x, lengths, "i", capacity=40, overflow="drop")[0]
+
+
+def test_a_large_group_holds_no_table_of_all_lengths():
+    def loss(x, lengths):
+        return dropping(x, lengths).sum() + jaxcoll.allgather_ragged(x, lengths[0], "i")[0].sum()
+
+    specs = {"in_specs": jax.P("i"), "out_specs": jax.P("i")}
+    program = jax.shard_map(jax.grad(loss), mesh=jax.sharding.AbstractMesh((999,), ("i",)), **specs)
+    text = str(jax.make_jaxpr(program)(np.ones(2 * 999, np.float32), np.ones(999**2, np.int32)))
+    assert "i32[2,2,999]" in text and "999,999]" not in text
+
+
+def test_many_participants_of_a_vmap():
+    x, table = whole_numbers((40, 80, 3)), np.random.default_rng(0).integers(0, 3, (40, 40))
+    found = jax.jit(jax.vmap(dropping, axis_name="i"))(x, table)
+    assert_same(np.asarray(found), exchanged(x, table, 80)[:, :40])
+
+
 def test_no_rows(grid):
     x, table = np.zeros((grid.size, 0, 2), np.float32), np.zeros((grid.size,) * 2, np.int32)
     grid.expect(lambda x, k: both([x], k, 3), [x, table], expected_of_both([x], table, 3))
 
 
-@pytest.mark.cpu_only  # On a GPU, a failed callback may leave the stream unusable.
-def test_a_bad_length_is_an_error_and_the_job_goes_on(grid):
+@pytest.mark.cpu_only  # With xla on a GPU, a failed callback may leave the stream unusable.
+def test_a_bad_length_is_an_error_and_the_job_goes_on(grid, sharing):
     n = grid.size
     x, good = whole_numbers((n, 2 * n, 3)), np.ones((n, n), np.int32)
     gather = grid.program(lambda x, lengths: jaxcoll.allgather_ragged(x, lengths[0], AXES))
@@ -86,7 +122,7 @@ def test_a_bad_length_is_an_error_and_the_job_goes_on(grid):
         (gather, -1, "gave the length -1"),
         (gather, 2 * n + 1, f"gave the length {2 * n + 1}, but x has {2 * n} rows"),
         (exchange, -5, "gave the length -5"),
-        (exchange, 2**31 - 1, f"gave lengths that sum to {2**31 + n - 2}"),
+        (exchange, 2**31 - 1, f"gave lengths that sum to {2**31 - 1} or more"),
         (exchange, 2, f"is sent {n + 1} rows, but the capacity is {n}"),
     ]:
         table = good.copy()
@@ -115,10 +151,10 @@ def test_compressed_dispatch_that_drops_rows(grid):
         dense = jaxcoll.alltoall([x, names], AXES, tiled=True, compression="int8")
         return dense, jaxcoll.alltoall_ragged([rows, names], lengths, AXES, **options)
 
-    dense, (ragged, counts, dropped) = grid.run(calls, x, names, table)
+    dense, (packed_rows, counts, dropped) = grid.run(calls, x, names, table)
     arrived = exchanged(names, table, n * n * most)[:, :capacity]
     in_blocks = exchanged(names, np.full((n, n), most), n * most)
-    for (rows, their_names), expected in [(dense, in_blocks), (ragged, arrived)]:
+    for (rows, their_names), expected in [(dense, in_blocks), (packed_rows, arrived)]:
         assert_same(their_names, expected[grid.local])
         exact = np.where(their_names[..., None], x.reshape(-1, width)[their_names - 1], 0)
         assert (abs(rows - exact) <= abs(exact).max(-1, keepdims=True) / 250).all()

@@ -42,7 +42,7 @@ def lower(mode, platform):
 def test_cuda_gets_custom_calls_and_tpu_none(mode):
     text = lower(mode, "cuda")
     targets = re.findall(r"custom_call @jaxcoll_(\w+)", text)
-    assert set(targets) - {"wait"} == KINDS | {"scheduling_hint", "fail"}
+    assert set(targets) - {"wait"} == KINDS | {"allgather_ragged", "scheduling_hint"}
     assert targets.count("wait") == (mode == "mesh")  # A group of one has nothing to wait for.
     assert not re.search(r"stablehlo\.(all_|reduce_scatter|collective)", text)
     assert "custom_call @jaxcoll" not in lower(mode, "tpu")

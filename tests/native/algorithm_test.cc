@@ -216,6 +216,19 @@ TEST(RootedCallsAndScan, SendTheLeastThatTheyCan) {
   }
 }
 
+TEST(Ragged, SendsEachPeerAsManyMessagesAsItsRowsTake) {
+  constexpr int kMembers = 5;
+  const NetworkReport report =
+      RunAndCheck(DirectRagged, {kAlltoallRagged, {{kF32, 160}}}, kMembers, kCacheLine * kMembers);
+  for (int from = 0; from < kMembers; ++from) {
+    u64 messages = 0;
+    for (int to = 0; to < kMembers; ++to) {
+      if (to != from) messages += std::max<u64>(1, report.bytes_by_pair[from][to] / kCacheLine);
+    }
+    EXPECT_EQ(report.members[from].messages_sent, messages);
+  }
+}
+
 // Random bits: sums that depend on their order, and NaNs of many payloads.
 TEST(Allreduce, GivesEveryMemberTheSameBits) {
   std::mt19937 random(1);

@@ -69,6 +69,9 @@ TEST(NetEngine, EveryFamilyOfAlgorithmsIsRight) {
       cluster.Check(group,
                     {Kind::kAllreduce, {{DType::kF64, 70'001}}, Op::kSum, 0, /*in_place=*/true});
       cluster.Check(group, {Kind::kAllgather, MixedLeaves(Op::kSum)});
+      for (const Kind kind : {Kind::kBroadcast, Kind::kReduce, Kind::kReduceScatter}) {
+        cluster.Check(group, {kind, {{DType::kC128, 41'001}, {DType::kBF16, 999}}});
+      }
       // In a ring, messages go one way only, so a sender must get on with no reply.
       for (u64 call = 0; call < 2 * net::kCredits; ++call) cluster.Check(group, kSmallSum);
     });
@@ -139,6 +142,20 @@ TEST(NetEngine, AllNameTheRankThatIsLateHasLeftOrIsGone) {
       const std::string error = cluster.ErrorOf(group, kSmallSum);
       EXPECT_TRUE(Has(error, "rank 2 (node2)") && Has(error, cause)) << error;
       EXPECT_FALSE(Has(error, "rank 0") || Has(error, "rank 1")) << error;
+    });
+  }
+}
+
+TEST(NetEngine, ATreeShowsRootsThatDifferAndNamesTheRankThatIsGone) {
+  for (const bool dies : {false, true}) {
+    Cluster cluster({{0, 2}, {0, 1}, {1, 1}, {1, 1}}, 60, AlgorithmFamily::kTree);
+    OnEach(cluster.devices(), [&](Group group) { cluster.Check(group, kSmallSum); });
+    if (dies) cluster.Destroy(3);
+    OnEach(cluster.devices(), [&](Group group) {
+      if (dies && group.self == 4) return;
+      const std::string error =
+          cluster.ErrorOf(group, {Kind::kBroadcast, {{DType::kF32, 9}}, Op::kSum, group.self == 4});
+      EXPECT_TRUE(Has(error, "rank 3 (node3)") && Has(error, dies ? "died" : "differs")) << error;
     });
   }
 }

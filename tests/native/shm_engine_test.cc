@@ -10,6 +10,7 @@
 #include "core/traffic.h"
 #include "cpu/algorithms/alone.h"
 #include "support/host.h"
+#include "support/ragged_lengths.h"
 
 // Both sanitizers have it, but GCC has no header for it.
 extern "C" [[gnu::weak, gnu::visibility("default")]] int __sanitizer_install_malloc_and_free_hooks(
@@ -303,9 +304,11 @@ TEST(ShmFault, BadLengthsFailOnlyTheirOwnCall) {
     process.OnEachDevice([&](int self) {
       const Group group = {process.all_devices(), self};
       const Exercise exercise({kAlltoallRagged, {{kF32, 5}}}, self, 2);
-      for (const std::vector<i32>& lengths :
-           {std::vector{0, 0, 4, 1}, {0, 3, 0, 2}, {0, 0, 2, -1}}) {
+      for (const std::vector<i32>& table : {std::vector{0, 0, 4, 1}, {0, 3, 0, 2}, {0, 0, 2, -1}}) {
         Call call = exercise.call();
+        std::vector<i32> lengths = MakeLengths(
+            kAlltoallRagged, self, 2, [&](int from, int to) { return table[2 * from + to]; });
+        if (table[3] < 0) lengths[2 * kTotalSent + 1] = table[3];
         call.lengths = lengths;
         const Status status = process.Run(group, call);
         ASSERT_FALSE(status.ok());

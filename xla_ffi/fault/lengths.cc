@@ -17,27 +17,22 @@ Status CheckLengths(const Call& call, std::span<const Participant> members) {
                          Tag(Fault::kUsage, {members[member].process}));
   };
 
+  const auto show = [](i32 rows) {
+    return std::to_string(rows) + (rows == kTooManyRows ? " or more" : "");
+  };
   for (int from = 0; from < count; ++from) {
-    i64 total = 0;
-    for (int to = 0; to < (gathers ? 1 : count); ++to) {
-      const i64 rows = RowsSent(call, count, from, to);
-      if (rows < 0) {
-        return fault(from, "gave the length " + std::to_string(rows) + ". Pass 0 or more.");
-      }
-      total += rows;
-    }
-    if (total > call.input_rows) {
+    const i32 rows = (gathers ? call.lengths : Lengths(call, kTotalSent))[from];
+    if (rows < 0) return fault(from, "gave the length " + show(rows) + ". Pass 0 or more.");
+    if (rows > call.input_rows || rows == kTooManyRows) {
       return fault(from, "gave " + std::string(gathers ? "the length " : "lengths that sum to ") +
-                             std::to_string(total) + ", but x has " +
-                             std::to_string(call.input_rows) +
+                             show(rows) + ", but x has " + std::to_string(call.input_rows) +
                              " rows. Count only the rows of x that are in use.");
     }
   }
-  for (int to = 0; to < count; ++to) {
-    i64 total = 0;
-    for (int from = 0; from < count; ++from) total += RowsSent(call, count, from, to);
-    if (total > call.output_rows) {
-      return fault(to, "is sent " + std::to_string(total) + " rows, but the capacity is " +
+  for (int to = 0; !gathers && to < count; ++to) {
+    const i32 rows = Lengths(call, kTotalReceived)[to];
+    if (rows > call.output_rows || rows == kTooManyRows) {
+      return fault(to, "is sent " + show(rows) + " rows, but the capacity is " +
                            std::to_string(call.output_rows) + ". Pass a larger capacity.");
     }
   }

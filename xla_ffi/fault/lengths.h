@@ -8,7 +8,7 @@
 namespace jaxcoll {
 
 // Whether the lengths stay within every member's input and output. All members hold the same
-// lengths, so all come to the same answer.
+// totals, so all come to the same answer.
 Status CheckLengths(const Call& call, std::span<const Participant> members);
 
 }  // namespace jaxcoll

@@ -130,7 +130,6 @@ class Emitter:
     # Emits the buckets of one call so that every rank runs all calls in one order, and returns the
     # results of each. In process mode it also passes the token on.
     emit: Callable[[mlir.LoweringRuleContext, Sequence[Bucket]], Sequence[Leaves]]
-    runs_ragged: bool = False  # If not, ragged calls are padded.
     runs_hierarchical: bool = False  # If not, compressed calls are split into levels.
     updates_in_place: bool = False  # Whether error feedback may write over a carried residual.
     max_leaves: int | None = None  # In a bucket.

@@ -95,9 +95,7 @@ class Collective:
     only_root: Literal["input", "output"] | None = None
     any_size: bool = False  # Whether one compiled call serves any members of an elastic job.
     has_feedback: bool = False  # Whether its operands and results are those of lax_feedback.py.
-    # A ragged collective has rows on its first axis, and after the leaves one more operand, the
-    # lengths. This is its form for an engine that cannot read those on the host.
-    padded: Callable[[Leaves, CallSpec], Leaves] | None = None
+    ragged: bool = False  # If so, leaves are rows, and one more operand holds the lengths.
     # Its compressed form for the Levels of lowering/hierarchical.py.
     hierarchical: Callable[[Leaves, CallSpec, Any], Leaves] | None = None
 
@@ -113,4 +111,4 @@ class Collective:
 
     def split(self, operands: Leaves) -> tuple[Leaves, Leaves]:
         """The leaves, and the operands that only steer the call and have no result."""
-        return (operands[:-1], operands[-1:]) if self.padded else (operands, [])
+        return (operands[:-1], operands[-1:]) if self.ragged else (operands, [])

@@ -23,7 +23,6 @@ from jaxcoll._src.runtime import world
 _EMITTERS = {
     "cpu": Emitter(
         cpu_lowering.emit_buckets,
-        runs_ragged=True,
         runs_hierarchical=True,
         updates_in_place=True,
         max_leaves=buckets.MAX_LEAVES_ON_CPU,
@@ -58,7 +57,7 @@ def _lower(
         return host_memory.lower(ctx, values, lambda leaves: primitive.bind(*leaves, spec=spec))
     if spec.who.axes is None and (devices := device_groups.count_devices(context)) > 1:
         raise spans_devices_error(collective.name, devices)
-    if collective.padded:
+    if collective.ragged:
         spec = dataclasses.replace(spec, can_call_host=lowering.can_call_host(ctx))
     platform, *other_platforms = ctx.platforms or ctx.module_context.platforms
     emitter = None if other_platforms else find_emitter(platform, spec)
@@ -72,13 +71,11 @@ def _lower(
 def _decompose(
     collective: Collective, spec: CallSpec, emitter: Emitter | None, context: Any
 ) -> Callable[[Leaves], Leaves] | None:
-    """The call in terms of dense calls on one level, if the engine needs that."""
-    split, padded = collective.hierarchical, collective.padded
+    """The call in terms of calls on one level, if the engine needs that."""
+    split = collective.hierarchical
     needs_levels = emitter is None or not emitter.runs_hierarchical
     if split and needs_levels and (levels := hierarchical.find(collective.name, spec, context)):
         return lambda leaves: split(leaves, spec, levels)
-    if padded and emitter and not emitter.runs_ragged:
-        return lambda operands: padded(operands, spec)
     return None
 
 

@@ -1,6 +1,6 @@
-"""The ragged collectives as padded ones, for the engines that cannot see lengths on the host.
+"""The ragged collectives as padded ones, in JAX alone.
 
-The last operand is everyone's lengths: int32[N] in a gather, else int32[senders, receivers].
+The last operand is the lengths: everyone's in a gather, else those of core/lengths.py.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from jax import lax
 from jaxcoll._src.base.errors import UsageError
 from jaxcoll._src.compat import tracing
 from jaxcoll._src.core.call_spec import CallSpec, Leaves
+from jaxcoll._src.core.lengths import RECEIVED, SENT, TOO_MANY, TOTAL_RECEIVED, TOTAL_SENT
 from jaxcoll._src.lowering.check import fail_if
 from jaxcoll._src.runtime import world
 
@@ -32,11 +33,10 @@ def allgather(move: Move, operands: Leaves, spec: CallSpec) -> Leaves:
 
 
 def alltoall(move: Move, operands: Leaves, spec: CallSpec) -> Leaves:
-    def exchange(table: Any) -> Leaves:
-        index = spec.who.index_in_group()
-        sent = [unpack(leaf, table[index], min(spec.rows)) for leaf in operands[:-1]]
+    def exchange(lengths: Any) -> Leaves:
+        sent = [unpack(leaf, lengths[SENT], min(spec.rows)) for leaf in operands[:-1]]
         return [
-            _pack(stack, table[:, index], spec.rows[1]) for stack in move(sent, _of_blocks(spec))
+            _pack(stack, lengths[RECEIVED], spec.rows[1]) for stack in move(sent, _of_blocks(spec))
         ]
 
     return _checked(exchange, operands[-1], spec)
@@ -51,18 +51,15 @@ def unpack(packed: Any, lengths: Any, rows: int) -> Any:
 
 def find_runs(ends: Any, rows: Any) -> Any:
     """For each of `rows`, which of the runs with these ends it is in. Their count, if none."""
-    return jnp.searchsorted(ends, rows, side="right", method="compare_all")
+    method = "compare_all" if len(ends) <= 32 else "scan_unrolled"
+    return jnp.searchsorted(ends, rows, side="right", method=method)
 
 
-def senders_err(table: Any, rows: int) -> Any:
-    """Whether anyone gave a negative length, or lengths that sum to more than `rows`."""
-    return jnp.any(table < 0) | _exceeds(table, 1, rows)
-
-
-def _exceeds(table: Any, axis: int, limit: int) -> Any:
-    # Before a sum of lengths can wrap round, a partial sum is past the limit or negative.
-    partial = jnp.cumsum(table, axis, np.int32)
-    return jnp.any((partial > min(limit, np.iinfo(np.int32).max)) | (partial < 0))
+def _totals(lengths: Any) -> tuple[Any, Any]:
+    """What each participant sends, and is sent. A gather's result has room for any good lengths."""
+    if lengths.ndim == 1:
+        return lengths, np.zeros(len(lengths), np.int32)
+    return lengths[TOTAL_SENT], lengths[TOTAL_RECEIVED]
 
 
 def _of_blocks(spec: CallSpec) -> CallSpec:
@@ -84,7 +81,6 @@ def take(x: Any, *indices: Any) -> Any:
 
 def _checked(run: Callable[[Any], Leaves], lengths: Any, spec: CallSpec) -> Leaves:
     """Returns `run(lengths)`, or fails the program. Only a bad length makes a call to the host."""
-    table = lengths.reshape(len(lengths), -1)
 
     def fail(lengths: Any) -> Any:
         explain = functools.partial(_raise_if_bad, spec)
@@ -92,7 +88,9 @@ def _checked(run: Callable[[Any], Leaves], lengths: Any, spec: CallSpec) -> Leav
         same = jax.pure_callback(explain, like, lengths, vmap_method="sequential")
         return tracing.vary(same, tracing.varying_axes(lengths))
 
-    bad = senders_err(table, spec.rows[0]) | _exceeds(table, 0, spec.rows[1])
+    sent, received = _totals(lengths)
+    rows, capacity = (min(limit, TOO_MANY - 1) for limit in spec.rows)
+    bad = jnp.any((sent < 0) | (sent > rows) | (received > capacity))
     if spec.can_call_host:
         return run(lax.cond(bad, fail, lambda lengths: lengths, lengths))
     message = (
@@ -111,22 +109,26 @@ def _poison(dtype: Any) -> Any:
 def _raise_if_bad(spec: CallSpec, lengths: Any) -> Any:
     """The same errors as xla_ffi/fault/lengths.cc gives. Under vmap, good lengths come here too."""
     world.check_engines()  # If the call that gathered the lengths has failed, they are all -1.
-    table = np.asarray(lengths, np.int64).reshape(len(lengths), -1)
+    sent, received = _totals(np.asarray(lengths))
     gathers = np.ndim(lengths) == 1
     call = f"{'allgather' if gathers else 'alltoall'}_ragged {spec.who.place}: participant"
     rows, capacity = spec.rows
-    for sender, sent in enumerate(table):
-        if sent.min() < 0:
-            raise UsageError(f"{call} {sender} gave the length {sent.min()}. Pass 0 or more.")
-        if sent.sum() > rows:
+
+    def show(total: int) -> str:
+        return f"{total} or more" if total == TOO_MANY else str(total)
+
+    for sender, total in enumerate(sent.tolist()):
+        if total < 0:
+            raise UsageError(f"{call} {sender} gave the length {total}. Pass 0 or more.")
+        if total > rows or total == TOO_MANY:
             raise UsageError(
                 f"{call} {sender} gave {'the length' if gathers else 'lengths that sum to'} "
-                f"{sent.sum()}, but x has {rows} rows. Count only the rows of x that are in use."
+                f"{show(total)}, but x has {rows} rows. Count only the rows of x that are in use."
             )
-    for receiver, total in enumerate(table.sum(0)):
-        if total > capacity:
+    for receiver, total in enumerate(received.tolist()):
+        if total > capacity or total == TOO_MANY:
             raise UsageError(
-                f"{call} {receiver} is sent {total} rows, but the capacity is {capacity}. Pass a "
-                "larger capacity."
+                f"{call} {receiver} is sent {show(total)} rows, but the capacity is {capacity}. "
+                "Pass a larger capacity."
             )
     return lengths

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxcoll._src.base.errors import UsageError
 from jaxcoll._src.core.call_spec import Leaves
+from jaxcoll._src.core.lengths import RECEIVED, SENT, TOO_MANY, TOTAL_RECEIVED, TOTAL_SENT, join
 from jaxcoll._src.lowering import padding
 from jaxcoll._src.ops import trees
 from jaxcoll._src.ops.trees import Tree
@@ -51,26 +52,34 @@ class Dropped(NamedTuple):
 jax.export.register_namedtuple_serialization(Dropped, serialized_name="jaxcoll.Dropped")
 
 
-@jax.jit(static_argnums=(2, 3))
-def fit(table: Any, index: Any, rows: int, capacity: int) -> tuple[jax.Array, Dropped]:
-    """Cuts everyone's lengths down to the first `capacity` rows that each is sent.
-
-    A table with a bad length stays as it is, for the exchange to refuse.
-    """
-    limit = np.uint32(min(capacity, np.iinfo(np.int32).max))
+@jax.jit(static_argnums=1)
+def count_kept(lengths: Any, capacity: int) -> jax.Array:
+    """By sender: how many of its rows are among the first `capacity` that arrive here."""
+    limit = np.uint32(min(capacity, TOO_MANY - 1))
     # The sums stop at the limit, so they cannot wrap round.
     ends = lax.associative_scan(
-        lambda a, b: jnp.minimum(a + b, limit), jnp.minimum(table.astype(np.uint32), limit)
+        lambda a, b: jnp.minimum(a + b, limit),
+        jnp.minimum(lengths[RECEIVED].astype(np.uint32), limit),
     ).astype(np.int32)
-    kept = ends - jnp.pad(ends[:-1], ((1, 0), (0, 0)))
-    kept = jnp.where(padding.senders_err(table, rows), table, kept)
+    return jnp.diff(ends, prepend=np.int32(0))
 
+
+@jax.jit(static_argnums=(3, 4))
+def fit(
+    lengths: Any, sent: Any, received: Any, rows: int, capacity: int
+) -> tuple[jax.Array, Dropped]:
+    """Cuts the lengths down to those that `count_kept` has given, here and on the receivers.
+
+    The totals of what was to be sent stay as they are, for the exchange to refuse a bad one.
+    """
     row = jnp.arange(rows, dtype=np.int32)
-    own_ends = jnp.cumsum(table[index], dtype=np.int32)
-    lost = table - kept
-    first_lost = (own_ends - lost[index]).at[padding.find_runs(own_ends, row)]
+    own_ends = jnp.cumsum(lengths[SENT], dtype=np.int32)
+    lost = lengths[SENT] - sent
+    first_lost = (own_ends - lost).at[padding.find_runs(own_ends, row)]
     mask = row >= first_lost.get(mode="fill", fill_value=rows)
-    return kept, Dropped(mask, lost[index], lost[:, index])
+    arriving = jnp.minimum(lengths[TOTAL_RECEIVED], min(capacity, TOO_MANY - 1))
+    kept = join(sent, received, lengths[TOTAL_SENT], arriving)
+    return kept, Dropped(mask, lost, lengths[RECEIVED] - received)
 
 
 def close_gaps(dropped: Dropped, leaves: Leaves) -> Leaves:

@@ -15,6 +15,7 @@ from jaxcoll._src.compat import tracing
 from jaxcoll._src.compression import choice
 from jaxcoll._src.core import user_call
 from jaxcoll._src.core.call_spec import CallSpec, Leaves
+from jaxcoll._src.core.lengths import RECEIVED, join, total
 from jaxcoll._src.core.participants import AxisName, Groups, Participants, resolve
 from jaxcoll._src.core.process_group import Group
 from jaxcoll._src.lowering import padding
@@ -25,6 +26,8 @@ from jaxcoll._src.ops.trees import Tree
 from jaxcoll._src.primitives import collectives
 
 _INT32 = np.iinfo(np.int32)
+# Up to here one call that gathers all N * N lengths is quicker than two that move N each.
+_MOST_FOR_A_TABLE = 16
 
 
 @suggests_keywords
@@ -136,19 +139,40 @@ def alltoall_ragged(
     with trees.scope_of(who):
         lengths = _as_int32(caller, "lengths", lengths, (who.group_size,))
         leaves, structure = trees.flatten(caller, who, x)
-        rows, index = _count_rows(caller, leaves), who.index_in_group()
+        rows = _count_rows(caller, leaves)
         widths = [math.prod(jnp.shape(leaf)[1:]) for leaf in leaves]
         encodings = choice.by_row(caller, x, compression, widths)
         with user_call.describe(caller, who, x, arguments):
-            table = _gather_lengths(caller, who, lengths)
+            lengths = _share_lengths(caller, who, lengths)
             spec = CallSpec(
                 who, rows=(rows, capacity), uses_rank=True, encodings=encodings if capacity else ()
             )
             if overflow == "error":
-                return structure.unflatten(_move_rows(move, leaves, table, spec)), table[:, index]
-            table, dropped = dropping.fit(table, index, rows, capacity)
-            results = _move_rows(move, dropping.close_gaps(dropped, leaves), table, spec)
-            return structure.unflatten(results), table[:, index], dropped
+                results = _move_rows(move, leaves, lengths, spec)
+                return structure.unflatten(results), lengths[RECEIVED]
+            kept = dropping.count_kept(lengths, capacity)
+            accepted = _exchange_lengths(caller, who, kept)
+            lengths, dropped = dropping.fit(lengths, accepted, kept, rows, capacity)
+            results = _move_rows(move, dropping.close_gaps(dropped, leaves), lengths, spec)
+            return structure.unflatten(results), kept, dropped
+
+
+def _share_lengths(caller: str, who: Participants, sent: Any) -> Any:
+    """From what this participant sends, the lengths of core/lengths.py."""
+    if who.group_size <= _MOST_FOR_A_TABLE:
+        return _read_table(_gather_lengths(caller, who, sent), who.index_in_group())
+    sent_and_total = jnp.stack(jnp.broadcast_arrays(sent, total(sent)), axis=1)
+    received, totals_sent = _exchange_lengths(caller, who, sent_and_total).T
+    return join(sent, received, totals_sent, _gather_lengths(caller, who, total(received)))
+
+
+@jax.jit
+def _read_table(table: Any, index: Any) -> Any:
+    return join(table[index], table[:, index], total(table, 1), total(table, 0))
+
+
+def _exchange_lengths(caller: str, who: Participants, lengths: Any) -> Any:
+    return stacking.exchange(trees.flatten(caller, who, lengths)[0], CallSpec(who))[0]
 
 
 def _gather_lengths(caller: str, who: Participants, lengths: Any) -> Any:
@@ -157,9 +181,9 @@ def _gather_lengths(caller: str, who: Participants, lengths: Any) -> Any:
     return gather(trees.flatten(caller, who, lengths)[0], CallSpec(who))[0]
 
 
-def _move_rows(move: padding.Move, leaves: Leaves, table: Any, spec: CallSpec) -> Leaves:
-    leaves = [tracing.vary(leaf, tracing.varying_axes(table)) for leaf in leaves]
-    return trees.with_keys_as_data(leaves, lambda data: move([*data, table], spec))
+def _move_rows(move: padding.Move, leaves: Leaves, lengths: Any, spec: CallSpec) -> Leaves:
+    leaves = [tracing.vary(leaf, tracing.varying_axes(lengths)) for leaf in leaves]
+    return trees.with_keys_as_data(leaves, lambda data: move([*data, lengths], spec))
 
 
 def _count_rows(caller: str, leaves: Leaves) -> int:

@@ -5,11 +5,11 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcoll._src.backends.xla import lax_compressed, lax_ops
 from jaxcoll._src.compat import tracing
+from jaxcoll._src.core import lengths
 from jaxcoll._src.core.call_spec import CallSpec, Collective, Leaves
 from jaxcoll._src.core.participants import Participants, Slot
 from jaxcoll._src.lowering import hierarchical, padding
@@ -61,17 +61,18 @@ def _transpose_ppermute(cotangents: Leaves, spec: CallSpec) -> Leaves:
 
 
 def _transpose_alltoall_ragged(operands: Leaves, spec: CallSpec) -> Leaves:
-    *cotangents, table = operands
-    return alltoall_ragged([*cotangents, table.T], dataclasses.replace(spec, rows=spec.rows[::-1]))
+    *cotangents, forth = operands
+    back = dataclasses.replace(spec, rows=spec.rows[::-1])
+    return alltoall_ragged([*cotangents, lengths.reverse(forth)], back)
 
 
 def _transpose_allgather_ragged(operands: Leaves, spec: CallSpec) -> Leaves:
     """Everyone sends each member the cotangents of that member's rows, and it adds them up."""
-    *cotangents, lengths = operands
+    *cotangents, each = operands
     rows, all_rows = spec.rows
-    table = jnp.broadcast_to(lengths, (len(lengths), len(lengths)))
-    parts = alltoall_ragged([*cotangents, table], dataclasses.replace(spec, rows=(all_rows,) * 2))
-    own = table[:, spec.who.index_in_group()]
+    back = lengths.from_all_to_each(each, spec.who.index_in_group())
+    parts = alltoall_ragged([*cotangents, back], dataclasses.replace(spec, rows=(all_rows,) * 2))
+    own = back[lengths.RECEIVED]
     return [padding.unpack(part, own, rows).sum(0, dtype=part.dtype) for part in parts]
 
 
@@ -133,7 +134,7 @@ allgather_ragged = define(
         "allgather_ragged",
         lax_equivalent=functools.partial(padding.allgather, lax_ops.allgather),
         transpose=_transpose_allgather_ragged,
-        padded=functools.partial(padding.allgather, allgather),
+        ragged=True,
     )
 )
 alltoall_ragged = define(
@@ -141,7 +142,7 @@ alltoall_ragged = define(
         "alltoall_ragged",
         lax_equivalent=functools.partial(padding.alltoall, lax_compressed.alltoall),
         transpose=_transpose_alltoall_ragged,
-        padded=functools.partial(padding.alltoall, alltoall),
+        ragged=True,
     )
 )
 

@@ -10,6 +10,7 @@
 
 #include "codec/describe.h"
 #include "core/half.h"
+#include "core/traffic.h"
 #include "cpu/algorithms/alone.h"
 #include "cpu/shm/engine.h"
 #include "doubles.h"
@@ -311,6 +312,26 @@ TEST_P(AgainstCpu, EveryCodec) {
       if (residual) leaves.push_back(Encoded(format, 32, 9001, 1, false));  // Of several tiles.
       Compare({kind, Traits(kind).reduces && random_() % 2 ? Op::kMean : Op::kSum, leaves});
     }
+  }
+}
+
+TEST_P(AgainstCpu, RaggedCallsOfWhichOnlyTheRowsInUseTravel) {
+  for (const u32 most : {0, 1, 5}) {
+    std::vector<i32> rows(members_ * members_);
+    for (i32& each : rows) each = random_() % (most + 1);
+    std::vector leaves{Exact(DType::kU8, 3), Exact(DType::kF64, 0), Exact(DType::kF32, 1001)};
+    Compare({Kind::kAllgatherRagged, Op::kSum, leaves, {}, rows});
+
+    // The shm engine counts too, and the signatures take 16 bytes for each other member.
+    u64 crossing = 0;
+    for (int i = 0; i < members_ * members_; ++i) crossing += i % (members_ + 1) ? rows[i] : 0;
+    const u64 before = bytes_sent;
+    Compare({Kind::kAlltoallRagged, Op::kSum, leaves, {}, rows});
+    EXPECT_NEAR(bytes_sent - before, 2 * crossing * (3 + 4004), 16 * (members_ - 1));
+
+    leaves.push_back(Encoded(codec::Int8::kNumber, 32, 75, 1, false));
+    leaves.push_back(Encoded(codec::Sign::kNumber, 64, 5, 3, false));
+    Compare({Kind::kAlltoallRagged, Op::kSum, leaves, {}, rows});
   }
 }
 

@@ -6,12 +6,15 @@
 
 #include "doubles.h"
 #include "gpu/nccl/execute.h"
+#include "support/ragged_lengths.h"
 
 namespace jaxcoll::testing {
 
 Side::Side(const CallSpec& spec, int members, int self) {
-  const u64 blocks_in = BlocksIn(spec.kind, spec.sources, self, members);
-  const u64 blocks_out = BlocksOut(spec.kind, spec.sources, self, members);
+  const bool is_ragged = Traits(spec.kind).ragged;
+  const i64 rows = is_ragged ? std::max(1, std::ranges::max(spec.rows_sent)) * members : 0;
+  const u64 blocks_in = is_ragged ? rows : BlocksIn(spec.kind, spec.sources, self, members);
+  const u64 blocks_out = is_ragged ? rows : BlocksOut(spec.kind, spec.sources, self, members);
   builder_.Start(spec.kind, spec.op, 0, "on axis 'data'");
   builder_.Route(spec.sources);
   for (const LeafSpec& leaf : spec.leaves) {
@@ -22,11 +25,12 @@ Side::Side(const CallSpec& spec, int members, int self) {
     outputs.emplace_back(bytes * blocks_out,
                          leaf.misalignment ? (leaf.misalignment + 1) * unit : 0);
     residuals.emplace_back(leaf.residual ? leaf.count * 4 : 0, leaf.misalignment * 4);
+    const i64 shape[] = {rows, leaf.count};
     builder_.Add({.dtype = leaf.dtype,
-                  .shape = {&leaf.count, 1},
+                  .shape = std::span(shape).last(is_ragged ? 2 : 1),
                   .input = blocks_in ? inputs.back().bytes().data() : nullptr,
                   .output = blocks_out ? outputs.back().bytes().data() : nullptr,
-                  .bytes = bytes,
+                  .bytes = is_ragged ? rows * bytes : bytes,
                   .offset = 0,
                   .encoding = leaf.encoding,
                   .residual = leaf.residual
@@ -38,6 +42,11 @@ Side::Side(const CallSpec& spec, int members, int self) {
   const bool is_rooted = Traits(spec.kind).only_root_in || Traits(spec.kind).only_root_out;
   scratch_.assign(nccl::ScratchBytes(*call_, members, is_rooted ? self : 0), std::byte{0xee});
   call_->scratch = scratch_;
+  if (is_ragged) {
+    const auto sent = [&](int from, int to) { return spec.rows_sent[from * members + to]; };
+    call_->lengths = lengths_ = MakeLengths(spec.kind, self, members, sent);
+    call_->input_rows = call_->output_rows = rows;
+  }
   nccl::Schedule own{static_cast<u32>(members), static_cast<u32>(self)};
   own.Plan(*call_);
   EXPECT_LE(own.scratch_bytes, scratch_.size()) << "Any member's size must do.";

@@ -24,6 +24,8 @@ struct CallSpec {
   Op op;
   std::vector<LeafSpec> leaves;
   std::vector<i32> sources = {};
+  // In a ragged call, by sender and receiver. A leaf's count is then that of a row.
+  std::vector<i32> rows_sent = {};
 };
 
 // Ends exactly where its allocation does, so that AddressSanitizer sees any access past it.
@@ -49,6 +51,7 @@ class Side {
  private:
   CallBuilder builder_;
   Call* call_;
+  std::vector<i32> lengths_;
   std::vector<std::byte> scratch_;
 };
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/half.h"
+#include "support/ragged_lengths.h"
 
 namespace jaxcoll {
 namespace {
@@ -146,9 +147,8 @@ Exercise::Exercise(CallSpec spec, int self, int members)
     const int targets = spec_.kind == Kind::kAlltoallRagged ? members : 1;
     input_rows = kMaxRowsSent * targets;
     output_rows = kMaxRowsSent * members;
-    for (int i = 0; i < members * targets; ++i) {
-      lengths_.push_back(RowsSent(spec_, i / targets, i % targets));
-    }
+    lengths_ = MakeLengths(spec_.kind, self, members,
+                           [&](int from, int to) { return RowsSent(spec_, from, to); });
   }
 
   for (size_t leaf = 0; leaf < spec_.leaves.size(); ++leaf) {

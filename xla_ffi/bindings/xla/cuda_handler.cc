@@ -3,6 +3,7 @@
 #include "bindings/xla/handlers.h"
 #include "gpu/nccl/engine.h"
 #include "gpu/nccl/execute.h"
+#include "gpu/nccl/lengths.h"
 
 namespace jaxcoll {
 namespace {
@@ -55,6 +56,10 @@ Status Serve(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   JAXCOLL_TRY(DecodeCall(attributes, group, operands, results, builder, &call));
   call->stream = stream;
   call->scratch = FindScratch(results);
+  thread_local std::vector<i32> lengths;
+  if (Traits(call->kind).ragged) {
+    JAXCOLL_TRY(nccl::FetchLengths(*engine, device, group, *call, &lengths));
+  }
   if (group.members.size() == 1) return nccl::ExecuteAlone(*engine->options().gpus[device], *call);
 
   if (group.mesh_size == 0) JAXCOLL_TRY(CheckProcessGpu(device));

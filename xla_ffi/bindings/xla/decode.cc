@@ -5,6 +5,7 @@
 
 #include "bindings/xla/attribute_reader.h"
 #include "bindings/xla/decode_encoding.h"
+#include "core/ragged.h"
 #include "core/source_lines.h"
 
 namespace jaxcoll {
@@ -61,7 +62,8 @@ bool DecodeRows(const Group& group, ffi::RemainingArgs operands, ffi::RemainingR
   const size_t members = group.members.size();
   auto lengths = operands.get<ffi::Buffer<ffi::S32>>(call->leaves.size());
   if (!lengths.has_value() ||
-      lengths->element_count() != members * (call->kind == Kind::kAlltoallRagged ? members : 1)) {
+      lengths->dimensions().size() != (call->kind == Kind::kAlltoallRagged ? 3 : 1) ||
+      lengths->element_count() != CountLengths(call->kind, members)) {
     return false;
   }
   call->lengths = {lengths->typed_data(), lengths->element_count()};

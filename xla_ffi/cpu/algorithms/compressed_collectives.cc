@@ -40,10 +40,9 @@ Status Allreduce(Steps& steps, const Call& call) {
 
 Status Allgather(Steps& steps, const Call& call) {
   CompressedSteps wire(steps, call);
-  Transport& transport = steps.transport();
-  JAXCOLL_TRY(wire.CheckRoom(transport.capacity()));
+  JAXCOLL_TRY(wire.CheckRoom(steps.shared_capacity()));
   return Pipeline(
-      wire.Cut(transport.capacity()),
+      wire.Cut(steps.shared_capacity()),
       [&](Range chunk) {
         JAXCOLL_TRY(wire.Share(chunk));
         wire.DecodeOwn(chunk);

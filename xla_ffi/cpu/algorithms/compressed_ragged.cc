@@ -10,47 +10,31 @@ namespace jaxcoll {
 Status CompressedRagged(Steps& steps, const Call& whole) {
   Call call = whole;
   call.leaves = EncodedLeaves(whole);
-  const int self = steps.rank(), members = steps.size();
-  Transport& transport = steps.transport();
+  const u64 capacity = steps.slice_capacity();
 
   CallBuilder builder;
-  const auto wire_of = [&](RowRun rows) {  // Valid until the next.
+  const auto wire_of = [&](RowRun input, RowRun output) {  // Valid until the next.
     builder.Start(call.kind, call.op, call.tag, {});
-    for (Leaf leaf : call.leaves) {
-      leaf.input += rows.in_input * RowBytes(leaf);
-      leaf.output += rows.in_output * RowBytes(leaf);
-      leaf.bytes = rows.count * RowBytes(leaf);
-      builder.Add(leaf);
-    }
+    for (const Leaf& leaf : call.leaves) builder.Add(WithRows(leaf, input, output));
     return CompressedSteps(steps, builder.Finish());
   };
+  JAXCOLL_TRY(wire_of({}, {}).CheckRoom(capacity));
 
-  const auto send = [&](Range chunk) {
-    std::byte* message;
-    JAXCOLL_TRY(transport.Stage(&message));
-    JAXCOLL_TRY(steps.ForEachPeer([&](int peer) {
-      const CompressedSteps wire = wire_of(FindRows(call, members, self, peer));
-      wire.Encode(0, chunk, message);
-      transport.Send(peer, message, wire.Bytes(chunk));
-      message += wire.Bytes(chunk);
-      return Status();
-    }));
-    if (!steps.includes_self()) return Status();
-    const CompressedSteps wire = wire_of(FindRows(call, members, self, self));
-    wire.Encode(0, chunk, message);
-    wire.Decode(0, chunk, message);
-    return Status();
+  const auto count_chunks = [&](u64 rows) { return wire_of({0, rows}, {}).Cut(capacity).count(); };
+  const auto send = [&](int member, PeerRows rows, u64 index, std::byte** message) {
+    const bool is_own = member == steps.rank();
+    const CompressedSteps wire = wire_of(rows.sent, is_own ? rows.received : RowRun{});
+    const Range chunk = wire.Cut(capacity)[index];
+    wire.Encode(0, chunk, *message);
+    if (is_own) return wire.Decode(0, chunk, *message);
+    steps.transport().Send(member, *message, wire.Bytes(chunk));
+    *message += wire.Bytes(chunk);
   };
-  const auto receive = [&](Range chunk) {
-    return steps.ForEachPeer([&](int peer) {
-      return wire_of(FindRows(call, members, peer, self)).ReceiveAndDecode(peer, 0, chunk);
-    });
+  const auto receive = [&](int peer, RowRun rows, u64 index) {
+    const CompressedSteps wire = wire_of({}, rows);
+    return wire.ReceiveAndDecode(peer, 0, wire.Cut(capacity)[index]);
   };
-  const CompressedSteps longest = wire_of({static_cast<u64>(std::ranges::max(call.lengths))});
-  JAXCOLL_TRY(longest.CheckRoom(steps.slice_capacity()));
-  JAXCOLL_TRY(Pipeline(longest.Cut(steps.slice_capacity()), send, receive));
-  if (steps.includes_self()) ClearSpareRows(call, members, self);
-  return {};
+  return ExchangeInChunks(steps, call, count_chunks, send, receive);
 }
 
 }  // namespace jaxcoll

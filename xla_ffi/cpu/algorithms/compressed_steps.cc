@@ -17,11 +17,7 @@ auto FirstEndingAfter(std::span<const Leaf> leaves, u64 place) {
 }  // namespace
 
 CompressedSteps::CompressedSteps(Steps& steps, const Call& call)
-    : steps_(steps),
-      call_(call),
-      kernels_(steps.kernels().codec),
-      leaves_(EncodedLeaves(call)),
-      terms_(steps.size()) {
+    : steps_(steps), call_(call), kernels_(steps.kernels().codec), leaves_(EncodedLeaves(call)) {
   for (const Leaf& leaf : leaves_) {
     largest_block_ = std::max(largest_block_, BlockBytes(leaf.encoding));
   }
@@ -105,6 +101,7 @@ template <typename Add>
 Status CompressedSteps::Sum(Range range, Add add) {
   Transport& transport = steps_.transport();
   const u64 bytes = Bytes(range);
+  terms_.resize(steps_.size());  // Not sooner: a ragged call makes one of these for each peer.
   terms_[steps_.rank()] = TakeOwnPart();
   JAXCOLL_TRY(
       steps_.ForEachPeer([&](int peer) { return transport.Receive(peer, bytes, &terms_[peer]); }));

@@ -136,24 +136,24 @@ Status RunRoute(Algorithm algorithm, Steps& steps, std::array<i32, 2> sources,
 // Leaf by leaf, the two swap as many rows as both send. The rest then goes one way.
 Status ExchangeRows(Steps& steps, const Call& call) {
   const int self = steps.rank(), peer = 1 - self;
-  const RowRun sent = FindRows(call, 2, self, peer), received = FindRows(call, 2, peer, self);
-  const RowRun own = FindRows(call, 2, self, self);
+  const std::vector<PeerRows> rows = FindRows(call, self, 2);
+  const auto [sent, received] = rows[peer];
   const bool sends_more = sent.count > received.count;
   const i32 root = sends_more ? self : peer;
   for (const Leaf& leaf : call.leaves) {
     const u64 row = RowBytes(leaf), both = std::min(sent.count, received.count) * row;
-    const std::byte* from = leaf.input + sent.in_input * row;
-    std::byte* to = leaf.output + received.in_output * row;
+    const std::byte* from = leaf.input + sent.first * row;
+    std::byte* to = leaf.output + received.first * row;
     JAXCOLL_TRY(RunRoute(RunPair, steps, {1, 0}, from, to, both));
     if (const u64 rest = std::max(sent.count, received.count) * row - both) {
       // A root in place writes nothing.
       std::byte* bytes = sends_more ? const_cast<std::byte*>(from) + both : to + both;
       JAXCOLL_TRY(RunRoute(DirectRoute, steps, {root, root}, bytes, bytes, rest));
     }
-    steps.kernels().copy(leaf.output + own.in_output * row, leaf.input + own.in_input * row,
-                         own.count * row, steps.Streams(call, leaf));
+    const Leaf own = WithRows(leaf, rows[self].sent, rows[self].received);
+    steps.kernels().copy(own.output, own.input, own.bytes, steps.Streams(call, leaf));
   }
-  ClearSpareRows(call, 2, self);
+  ClearSpareRows(call, rows);
   return {};
 }
 

@@ -1,42 +1,58 @@
-// Where the rows of a ragged call lie.
+// The order in which a ragged call moves its rows.
 #pragma once
 
 #include <cstring>
 
 #include "core/ragged.h"
+#include "cpu/algorithms/steps.h"
 
 namespace jaxcoll {
 
-inline u64 RowBytes(const Leaf& leaf) {
-  u64 bytes = SizeOf(leaf.dtype);
-  for (const i64 extent : leaf.shape.subspan(1)) bytes *= extent;
-  return bytes;
+// Fills the outputs with zeros after the last row that arrives.
+inline void ClearSpareRows(const Call& call, std::span<const PeerRows> rows) {
+  const u64 filled = rows.back().received.end();
+  for (const Leaf& whole : call.leaves) {
+    const Leaf spare = WithRows(whole, {}, {filled, call.output_rows - filled});
+    if (spare.bytes > 0) std::memset(spare.output, 0, spare.bytes);
+  }
 }
 
-// The rows that one member sends another.
-struct RowRun {
-  u64 count = 0, in_input = 0, in_output = 0;
-};
+// The rows for one member travel in `count_chunks(rows)` messages, at least one, so a member that
+// is sent little costs little. `send(member, its PeerRows, chunk's index, &place in the buffer)` is
+// also called for this member, last. `receive(peer, RowRun, chunk's index)` runs one chunk behind.
+template <typename CountChunks, typename Send, typename Receive>
+Status ExchangeInChunks(Steps& steps, const Call& call, CountChunks count_chunks, Send send,
+                        Receive receive) {
+  struct Unfinished {
+    int member;
+    u64 chunks;
+  };
+  const int self = steps.rank();
+  const std::vector<PeerRows> rows = FindRows(call, self, steps.size());
+  std::vector<Unfinished> outgoing, incoming;
+  outgoing.reserve(rows.size());
+  incoming.reserve(rows.size());
+  JAXCOLL_TRY(steps.ForEachPeer([&](int peer) {
+    outgoing.push_back({peer, count_chunks(rows[peer].sent.count)});
+    incoming.push_back({peer, count_chunks(rows[peer].received.count)});
+    return Status();
+  }));
+  if (steps.includes_self()) outgoing.push_back({self, count_chunks(rows[self].sent.count)});
 
-inline RowRun FindRows(const Call& call, int members, int from, int to) {
-  RowRun rows{static_cast<u64>(RowsSent(call, members, from, to))};
-  for (int earlier = 0; call.kind == Kind::kAlltoallRagged && earlier < to; ++earlier) {
-    rows.in_input += RowsSent(call, members, from, earlier);
+  for (u64 tick = 0; !outgoing.empty() || !incoming.empty(); ++tick) {
+    std::byte* buffer = nullptr;
+    if (!outgoing.empty()) JAXCOLL_TRY(steps.transport().Stage(&buffer));
+    for (const Unfinished each : outgoing) send(each.member, rows[each.member], tick, &buffer);
+    std::erase_if(outgoing, [&](Unfinished each) { return each.chunks == tick + 1; });
+    if (tick == 0) continue;
+    for (const Unfinished each : incoming) {
+      JAXCOLL_TRY(receive(each.member, rows[each.member].received, tick - 1));
+    }
+    std::erase_if(incoming, [&](Unfinished each) { return each.chunks == tick; });
   }
-  for (int earlier = 0; earlier < from; ++earlier) {
-    rows.in_output += RowsSent(call, members, earlier, to);
-  }
-  return rows;
-}
 
-// Fills the outputs with zeros after the last row that `self` is sent.
-inline void ClearSpareRows(const Call& call, int members, int self) {
-  const RowRun last = FindRows(call, members, members - 1, self);
-  const u64 filled = last.in_output + last.count;
-  for (const Leaf& leaf : call.leaves) {
-    const u64 spare = (call.output_rows - filled) * RowBytes(leaf);
-    if (spare > 0) std::memset(leaf.output + filled * RowBytes(leaf), 0, spare);
-  }
+  if (steps.includes_self()) ClearSpareRows(call, rows);
+  return {};
 }
 
 }  // namespace jaxcoll

@@ -139,6 +139,10 @@ Status Comm::Post(const Call& call, const Transfer& transfer) {
         JAXCOLL_TRY(send(transfer.from + peer * bytes, peer));
       }
       return receive(transfer.to, call.sources[0]);
+    case Kind::kAllgatherRagged:
+    case Kind::kAlltoallRagged:
+      return transfer.from ? send(transfer.from, transfer.peer)
+                           : receive(transfer.to, transfer.peer);
     default:
       return Status::Error(std::string("NCCL has no ") + Traits(transfer.kind).name +
                            ". Compile the program again with this version of jaxcoll.");

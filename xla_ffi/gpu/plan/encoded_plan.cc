@@ -94,4 +94,15 @@ void Planner::PlanEncodedBlocks(std::span<const Leaf> leaves) {
       {gathers ? Kind::kAllgather : Kind::kAlltoall, sent, received, bytes, Type::kUint8, bytes});
 }
 
+u64 Planner::WholeMessageBytes(const Call& call) {
+  return MessageBytes(EncodedLeaves(call), {0, call.wire_bytes});
+}
+
+void Planner::PlanWholeMessage(const Call& call, Address message, bool encodes) {
+  LayOut(call.leaves, {0, call.wire_bytes}, [&](const Leaf& leaf, const CodecRow& row) {
+    (encodes ? round().encode : round().decode)
+        .Add(Between(row, encodes ? leaf.input : leaf.output, message));
+  });
+}
+
 }  // namespace jaxcoll::nccl

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/ragged.h"
 #include "gpu/plan/schedule.h"
 
 namespace jaxcoll::nccl {
@@ -18,6 +19,7 @@ class Planner {
   void PlanEncodedLeaves(std::span<const Leaf> leaves);  // In encoded_plan.cc.
   // In reduction_plan.cc. It comes last, because its rounds reuse what it allocates.
   void PlanOtherReductions(std::span<const Leaf> leaves);
+  void PlanRows();  // In ragged_plan.cc. For a ragged call, in place of those three.
 
   Address Allocate(u64 bytes);
   u64 scratch_bytes() const;
@@ -59,6 +61,14 @@ class Planner {
 
   void PlanEncodedAllreduce(std::span<const Leaf> leaves);
   void PlanEncodedBlocks(std::span<const Leaf> leaves);
+
+  // Of the one message that holds a whole call of encoded leaves.
+  static u64 WholeMessageBytes(const Call& call);
+  void PlanWholeMessage(const Call& call, Address message, bool encodes);
+
+  void PlanExactRows(std::span<const PeerRows> rows);
+  void PlanEncodedRows(std::span<const PeerRows> rows);
+  void PlanPeerTransfer(u32 peer, Address from, Address to, u64 bytes);
 
   Schedule& schedule_;
   const Call& call_;

@@ -43,12 +43,19 @@ void Schedule::Plan(const Call& call) {
   Planner planner(*this, call);
   // A leaf has at most two rows in a table, and each cut between two members' shares adds one.
   // Kernels run one after another, so they can all use the same room.
-  const u64 table_bytes = (2 * call.leaves.size() + members) * sizeof(cuda::CodecRow);
+  // In a ragged call, a leaf has a row for each member.
+  const bool is_ragged = Traits(call.kind).ragged;
+  const u64 table_bytes =
+      ((is_ragged ? members : 2) * call.leaves.size() + members) * sizeof(cuda::CodecRow);
   table_buffer = planner.Allocate(std::min(table_bytes, cuda::UploadPool::kSlotBytes));
   if (members > 1) check = planner.Allocate(sizeof(cuda::Check));
-  planner.PlanNativeLeaves(ExactPart(call).leaves);
-  planner.PlanEncodedLeaves(EncodedLeaves(call));
-  planner.PlanOtherReductions(ExactPart(call).leaves);
+  if (is_ragged) {
+    planner.PlanRows();
+  } else {
+    planner.PlanNativeLeaves(ExactPart(call).leaves);
+    planner.PlanEncodedLeaves(EncodedLeaves(call));
+    planner.PlanOtherReductions(ExactPart(call).leaves);
+  }
   scratch_bytes = planner.scratch_bytes();
   if (members > 1) {
     rounds[0].exchange.push_back({.kind = Kind::kAllreduce,
@@ -62,7 +69,9 @@ void Schedule::Plan(const Call& call) {
   const u64 blocks = BlocksOut(call.kind, call.sources, self, members);
   float* overflowed = nullptr;
   for (const Leaf& leaf : call.leaves) {
-    poison.Add({AddressOf(leaf.output), leaf.bytes * blocks, PoisonFor(leaf.dtype)});
+    const u64 bytes =
+        call.lengths.empty() ? leaf.bytes * blocks : call.output_rows * RowBytes(leaf);
+    poison.Add({AddressOf(leaf.output), bytes, PoisonFor(leaf.dtype)});
     if (leaf.residual == nullptr) continue;
     // A NaN must never enter the state of error feedback.
     poison.Add({AddressOf(leaf.residual), leaf.bytes / SizeOf(leaf.dtype) * sizeof(float), 0});

@@ -25,6 +25,7 @@ struct Transfer {
   Type type = Type::kUint8;  // Matters to reductions only.
   u64 to_stride = 0;         // Between the blocks that an alltoall receives.
   bool always_sums = false;  // Whatever the call's op.
+  int peer = -1;             // A ragged call's is one send, or if `from` is 0 one receive.
 };
 
 // Runs in the order of the fields. Each list of transfers is one NCCL group, unless it is empty.
@@ -69,7 +70,8 @@ struct Schedule {
 };
 
 // Enough wherever the members are, so that a compiled program need not know. Of `self`, it
-// matters only whether that is the call's root.
+// matters only whether that is the call's root. A ragged call has no lengths here, and each leaf
+// is as long as its input or its output, whichever is longer.
 u64 ScratchBytes(const Call& call, u32 members, u32 self);
 
 inline Address AddressOf(const void* pointer) { return reinterpret_cast<Address>(pointer); }

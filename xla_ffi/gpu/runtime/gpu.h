@@ -121,6 +121,11 @@ class Gpu {
     return {};
   }
 
+  Status Download(std::span<std::byte> bytes, Address from, Stream stream,
+                  const UploadPool::Await& await) const {
+    return uploads_.Download(bytes, from, stream, await);
+  }
+
   // Sets `idle` to whether all the stream's work is done.
   Status Poll(Stream stream, bool* idle) const;
 

@@ -32,4 +32,25 @@ Status UploadPool::TryUpload(Address to, std::span<const std::byte> bytes, Strea
   return driver_.Check(driver_.cuEventRecord(slot.copied, stream), "record an event");
 }
 
+Status UploadPool::Download(std::span<std::byte> bytes, Address from, Stream stream,
+                            const Await& await) {
+  Slot& slot = slots_[next_++ % kSlots];
+  const std::lock_guard lock(slot.mutex);
+  const auto poll = [&](bool* ready) {
+    const Result state = driver_.cuEventQuery(slot.copied);
+    *ready = state != Result::kNotReady;
+    return *ready ? driver_.Check(state, "run a stream's work") : Status();
+  };
+  JAXCOLL_TRY(await(poll));
+  for (u64 done = 0; done < bytes.size(); done += kSlotBytes) {
+    const u64 length = std::min(kSlotBytes, bytes.size() - done);
+    JAXCOLL_TRY(driver_.Check(
+        driver_.cuMemcpyDtoHAsync_v2(slot.memory, from + done, length, stream), "copy from a GPU"));
+    JAXCOLL_TRY(driver_.Check(driver_.cuEventRecord(slot.copied, stream), "record an event"));
+    JAXCOLL_TRY(await(poll));
+    std::copy_n(slot.memory, length, &bytes[done]);
+  }
+  return {};
+}
+
 }  // namespace jaxcoll::cuda

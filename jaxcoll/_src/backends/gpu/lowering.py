@@ -196,6 +196,8 @@ def scratch_bytes(
     kind, op = _native.kinds[name], OPS.index(spec.op)
 
     def block_size(x: Any, members: int) -> int:
+        if spec.rows:
+            return max(spec.rows) * math.prod(x.shape[1:])
         if name == "scatter":  # Only the root's stack has blocks.
             return math.prod(x.shape[1:])
         return math.prod(x.shape) // (members if name in ("reduce_scatter", "alltoall") else 1)
