@@ -191,7 +191,7 @@ def test_programs_of_every_kind_keep_their_order_on_any_devices():
 def test_they_do_cross_if_the_cache_ignores_the_last_device():
     # If this fails on a new JAX, the test above no longer shows anything there.
     job = run_job(RANDOM_PROGRAMS, 2, devices=2, args=["unordered"], env={"JAXCOLL_TIMEOUT": 5})
-    signs = ("AssertionError: crossed", "two collective calls at once", "in a cycle")
+    signs = ("AssertionError: crossed", "two collective calls at once", "a cycle of waits")
     assert any(sign in rank.stderr for rank in job for sign in signs), job
 
 
