@@ -2,7 +2,6 @@
 
 import pathlib
 import sys
-from unittest import mock
 
 import jax
 import numpy as np
@@ -58,20 +57,19 @@ def check_process_mode_resumes():
         assert_same_bits(*stack)
 
 
-def check_large_states_are_not_copied_to_all():
+def check_sharded_rows_are_not_copied_to_all():
     reducer = allreduce_gradients(compression="sign")
     local = local_steps(optax.adam(1.0), optax.sgd(1.0), every=2, compression="sign")
     params = np.zeros(300, np.float32)
     first = reducer.init(params), local.init(params)
     gradient = gaussian(300, seed=rank)
     state = reducer.update(gradient, first[0])[1], local.update(gradient, first[1], params)[1]
-    with mock.patch("jaxcoll._src.training.optax.state._MAX_COPIED_BYTES", 1000):
-        before = jaxcoll.bytes_sent()
-        spread = gather_state(state)
-        assert jaxcoll.bytes_sent() - before < 300
-        copied = gather_state(state, sharded=False)
+    before = jaxcoll.bytes_sent()
+    spread = gather_state(state, sharded=True)
+    assert jaxcoll.bytes_sent() - before < 300
+    copied = gather_state(state)
     assert [shard.data.shape for shard in spread[0].residuals.addressable_shards] == [(1, 300)]
-    assert isinstance(copied[0].residuals, np.ndarray)
+    assert all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(copied))
 
     for name, saved in [("spread", spread), ("copied", copied)]:
         for sharded in (False, True):
@@ -79,6 +77,9 @@ def check_large_states_are_not_copied_to_all():
             assert_same_bits(resize_state(found), resize_state(copied))
             assert_same_bits(resize_state(found)[0], state[0])
             assert sharded or jax.tree.all(jax.tree.map(np.array_equal, found, copied))
+    # As a job of another size restores it.
+    found = through_orbax("old shape", spread, resize_state(first, 2))
+    assert_same_bits(resize_state(found), resize_state(copied))
     mean = resize_state(spread[0], 1).residuals.addressable_data(0)
     np.testing.assert_allclose(mean[0], copied[0].residuals.mean(0), atol=1e-6)
 
@@ -103,6 +104,6 @@ def print_the_error_of_differing_codecs():
 
 check_a_call_of_many_chunks()
 check_process_mode_resumes()
-check_large_states_are_not_copied_to_all()
+check_sharded_rows_are_not_copied_to_all()
 check_mesh_mode_resumes()
 print_the_error_of_differing_codecs()

@@ -28,7 +28,6 @@ _FORMAT = f"{_FORMAT_PREFIX}1"
 # The leaves of these fields have a row for each participant.
 _OWED_FIELDS = ("residuals", "sums")  # Gradients that have yet to reach the model.
 _LOCAL_FIELD = "local_state"
-_MAX_COPIED_BYTES = 1 << 30  # Of the other processes' rows, unless gather_state is told to.
 _VALUES = jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | int | float
 
 
@@ -96,7 +95,7 @@ def state_specs(state: Any, axis_name: AxisName) -> Any:
     return structure.unflatten(split if i in rows else PartitionSpec() for i in range(len(leaves)))
 
 
-def gather_state(state: Tree, *, group: Group | None = None, sharded: bool | None = None) -> Tree:
+def gather_state(state: Tree, *, group: Group | None = None, sharded: bool = False) -> Tree:
     """For a checkpoint in process mode: the state with every process's rows.
 
     Every process calls it outside `jit`, and all get the same. `resize_state` undoes it. Orbax
@@ -105,11 +104,10 @@ def gather_state(state: Tree, *, group: Group | None = None, sharded: bool | Non
     Args:
       state: Any pytree that holds an optimiser's state.
       group: That of `allreduce_gradients`, whose members are then the processes.
-      sharded: With True, the rows are in `jax.Array`s of which each process holds only its own
-        row, so they take the memory of one model, and Orbax writes them from all processes. With
-        False they are in NumPy arrays, which any library can save, but each process holds all
-        of them. By default they are sharded if the other processes' rows exceed 1 GiB, unless the
-        job is elastic. All other leaves are NumPy arrays.
+      sharded: By default the result is in NumPy arrays, which any library can save, so each process
+        holds a model's worth of rows for every process. With True, the rows are in `jax.Array`s of
+        which each process holds only its own. Use that with Orbax, which writes them from all
+        processes. `np.savez` and pickle cannot save them, and an elastic job cannot make them.
     """
     leaves, structure, states = _find_states("gather_state", state)
     for each in states:
@@ -132,23 +130,17 @@ def gather_state(state: Tree, *, group: Group | None = None, sharded: bool | Non
     )
 
 
-def _gather_rows(own_rows: list[Any], group: Group | None, sharded: bool | None) -> list[Any]:
-    if not own_rows:
-        return []
-    who, is_elastic = resolve("gather_state", None, group=group), world.latest().is_elastic
-    if sharded is None:
-        copied = (who.count - 1) * sum(row.nbytes for row in own_rows)
-        sharded = copied > _MAX_COPIED_BYTES and not is_elastic
-    if not sharded:
+def _gather_rows(own_rows: list[Any], group: Group | None, sharded: bool) -> list[Any]:
+    if not sharded or not own_rows:
         return [_to_numpy(allgather(row, tiled=True, group=group)) for row in own_rows]
-    if is_elastic:
+    if world.latest().is_elastic:
         raise UsageError(
             "gather_state got sharded=True, but in an elastic job no array spans the workers. "
             "Leave it out."
         )
     # It carries no data, but fails if the processes' shapes differ.
     jax.block_until_ready(allgather([row[:0] for row in own_rows], group=group))
-    return spread(own_rows, who)
+    return spread(own_rows, resolve("gather_state", None, group=group))
 
 
 def resize_state(
