@@ -261,6 +261,36 @@ TEST(FaultMonitor, ANewWorldForgetsAFaultButNotARankThatIsGone) {
   EXPECT_TRUE(Contains(first->Error("init()").message(), "rank 1 left the job before init()"));
 }
 
+TEST(FaultMonitor, ThreadsShareTheStoreAndANewWorldHasNoneOfItsValues) {
+  constexpr int kSize = 4;
+  Monitors server({}, kSize);
+  server.Serve();
+  std::vector<std::shared_ptr<Monitor>> monitors;
+  for (int rank = 0; rank < kSize; ++rank) monitors.push_back(server.Connect(rank));
+
+  for (const char world : {'a', 'b'}) {
+    std::vector<std::string> values;  // Together they are more than a socket holds.
+    for (int rank = 0; rank < kSize; ++rank) values.emplace_back(rank * 100'000, world);
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < kSize; ++rank) {
+      Monitor& monitor = *monitors[rank];
+      for (int device = 0; device < 2; ++device) {
+        threads.emplace_back([&] { EXPECT_TRUE(monitor.Get("table", 60) == values.back()); });
+      }
+      threads.emplace_back([&, rank] { monitor.Offer("round", values[rank]); });
+    }
+    EXPECT_TRUE(monitors[0]->TakeOffers("round", 60) == values);
+    EXPECT_EQ(monitors[1]->Absent("round", 60), std::set<int>());
+    monitors[0]->Put("table", values.back());
+    threads.clear();
+    for (const auto& monitor : monitors) monitor->Rejoin(600);
+  }
+
+  const std::jthread killer([&] { server.Kill(3); });
+  EXPECT_EQ(monitors[0]->Get("table", 600), std::nullopt);
+  EXPECT_TRUE(Contains(monitors[0]->FirstFault("init()").value_or(""), "rank 3 died"));
+}
+
 TEST(FaultMonitor, KeepsItsDeadlineIfTheCoordinatorDoesNotAnswer) {
   Monitors stopped({.hosts = {}, .timeout_seconds = 0.5}, 2);
   const std::shared_ptr<Monitor> monitor = stopped.Connect(0);
