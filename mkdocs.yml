@@ -4,6 +4,7 @@ site_dir: build/site
 use_directory_urls: false # So that the site opens from a disk, with no server.
 exclude_docs: "*.py*"
 hooks: [docs/hooks.py]
+extra_css: [style.css]
 
 strict: true
 validation:
