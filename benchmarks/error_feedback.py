@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--codec", nargs="+", default=["int4", "sign"], help="(int4 sign)")
     parser.add_argument("--mebibytes", type=int, default=16, help="of float32 on each device")
-    parser.add_argument("--trials", type=int, default=25, help="of which the median is shown")
+    parser.add_argument("--trials", type=int, default=60, help="of which the median is shown")
     options = parser.parse_args()
     if options.mebibytes < 1 or options.trials < 1:
         parser.error("--mebibytes and --trials must be above 0")
