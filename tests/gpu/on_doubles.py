@@ -21,7 +21,7 @@ from jaxcoll._src.backends.gpu import gpus, lowering
 from jaxcoll._src.backends.xla import process_mode
 from jaxcoll._src.compat import distributed, tracing
 from jaxcoll._src.compat.lowering import hlo
-from jaxcoll._src.primitives import feedback  # noqa: F401 - only jaxcoll.optax would import it
+from jaxcoll._src.primitives import feedback, kernels  # noqa: F401 - else only optax imports them
 
 _driver, _, _, _xla = (
     ctypes.CDLL(os.path.join(os.environ["DOUBLES"], name))

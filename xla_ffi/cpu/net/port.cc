@@ -45,7 +45,7 @@ Status Port::Await(int peer, Ready ready) {
   }
   if (const double waited = watch.seconds(); waited > kYieldSeconds) {
     // One wait for a late peer says little about the link.
-    usual_wait_ += (std::min(waited, 4 * kFastLinkYieldSeconds) - usual_wait_) / 8;
+    usual_wait_ += (std::min(waited, 4 * kFastLinkYieldSeconds) - usual_wait_) / 16;
   }
   return {};
 }

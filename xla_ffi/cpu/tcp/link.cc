@@ -15,8 +15,7 @@ namespace {
 constexpr u32 kStripeBytes = 64 << 10;
 constexpr int kMaxUnsentBytes = 128 << 10;
 
-// Each wake-up takes the core from XLA, so a long frame is announced only when this much of it, or
-// all, has come.
+// Each wake-up takes the core from XLA, so a sleeper waits for up to this much of a frame.
 constexpr u64 kMaxLowWater = 256 << 10;
 
 constexpr char kClosed[] = "it has closed the connection";
@@ -65,13 +64,13 @@ void Link::Abort() {
   }
 }
 
-void Link::Read(int index, bool is_closing) {
+void Link::Read(int index, bool is_closing, bool sleeps) {
   Stream& stream = streams_[index];
   if (!stream.socket.is_open()) return;
   stream.is_closing |= is_closing;
   ReadAvailable(stream);
   const u64 unread = stream.unread.size();
-  const int low_water = unread > kStripeBytes ? std::min(unread, kMaxLowWater) : 1;
+  const int low_water = sleeps && unread > kStripeBytes ? std::min(unread, kMaxLowWater) : 1;
   if (std::exchange(stream.low_water, low_water) != low_water) {
     setsockopt(stream.socket.fd(), SOL_SOCKET, SO_RCVLOWAT, &low_water, sizeof(int));
   }

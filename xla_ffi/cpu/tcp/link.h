@@ -22,7 +22,8 @@ class Link {
   void GiveUp(int stream, const std::string& reason);
 
   // For edge-triggered events: these go on until the kernel has no more data, or no more room.
-  void Read(int stream, bool is_closing);
+  // A reader that `sleeps` gets its next event only when the rest of a long frame has come.
+  void Read(int stream, bool is_closing, bool sleeps = false);
   void Write(int stream);
   // Reads what no event has announced, because the rest of a frame has yet to come.
   void ReadPartialFrames();

@@ -112,19 +112,19 @@ void TcpLinks::ContinueConnecting(u64 id) {
   dials_.erase(id);
 }
 
-void TcpLinks::Handle(u64 id, u32 events) {
+void TcpLinks::Handle(u64 id, u32 events, bool sleeps) {
   if (id == kArrivalsId) return TakeArrivals();
   if (dials_.contains(id)) return ContinueConnecting(id);
   Link& link = *links_[id / kMaxStreams];
   const bool is_closing = events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR);
   if (events & EPOLLOUT || is_closing) link.Write(id % kMaxStreams);
-  if (events & EPOLLIN || is_closing) link.Read(id % kMaxStreams, is_closing);
+  if (events & EPOLLIN || is_closing) link.Read(id % kMaxStreams, is_closing, sleeps);
 }
 
 void TcpLinks::Sleep(double seconds) {
   epoll_event events[64];
   const int count = epoll_wait(epoll_.fd(), events, std::size(events), std::ceil(seconds * 1000));
-  for (int i = 0; i < count; ++i) Handle(events[i].data.u64, events[i].events);
+  for (int i = 0; i < count; ++i) Handle(events[i].data.u64, events[i].events, seconds > 0);
   if (count == 0 &&
       seconds > 0) {  // A kernel that is short of memory may never hold a whole frame.
     for (const std::unique_ptr<Link>& link : links_) {

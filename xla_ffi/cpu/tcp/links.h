@@ -52,7 +52,7 @@ class TcpLinks final : public net::Links {
   void TakeArrivals();
   void Connect(u64 id);
   void ContinueConnecting(u64 id);
-  void Handle(u64 id, u32 events);
+  void Handle(u64 id, u32 events, bool sleeps);
 
   const std::shared_ptr<Acceptor> acceptor_;
   const std::shared_ptr<const Network> network_;
