@@ -131,11 +131,10 @@ def _alias(call: Any, positions: Sequence[int]) -> None:
         with ir.InsertionPoint(other):
             scalar = mlir.ir_constant(np.int32(0))
         layouts = list(other.attributes["operand_layouts"])
+        no_axes: Any = np.zeros(0, np.int64)
         for number in numbers:
             other.operands[number] = scalar
-            layouts[number] = ir.DenseIntElementsAttr.get(
-                np.zeros(0, np.int64), type=ir.IndexType.get()
-            )
+            layouts[number] = ir.DenseIntElementsAttr.get(no_axes, type=ir.IndexType.get())
         other.attributes["operand_layouts"] = ir.ArrayAttr.get(layouts)
 
 
@@ -200,7 +199,7 @@ class _Buffers:
         if isinstance(value.owner, ir.Block):
             op, number = value.owner.owner.operation, ir.BlockArgument(value).arg_number
             if op.name == "func.func":
-                callers = self._callers[op.attributes["sym_name"].value]
+                callers = self._callers[ir.StringAttr(op.attributes["sym_name"]).value]
                 return callers[0].operands[number] if len(callers) == 1 else None
             return op.operands[number] if op.name == _SHARD_MAP else None
         op, number = value.owner.operation, ir.OpResult(value).result_number
