@@ -78,7 +78,7 @@ def _check_version(caller: str, found: list[str]) -> None:
 
 
 def state_specs(state: Any, axis_name: AxisName) -> Any:
-    """The PartitionSpecs of an optimiser's state, or of any pytree that holds one.
+    """The PartitionSpecs of an optimiser's `state`, or of any pytree that holds one.
 
     Residuals, accumulated gradients and the inner state of `local_steps` are split over `axis_name`
     along their leading axis. All else is replicated. Use it in both `in_specs` and `out_specs` of
