@@ -20,15 +20,15 @@ def test_shared_memory_is_small_private_and_nameless():
             links = filter(os.path.exists, glob.glob("/proc/self/fd/*"))
             (link,) = [each for each in links if "memfd:jaxcoll-coll" in os.readlink(each)]
             status = os.stat(link)
-            assert status.st_blocks * 512 >= status.st_size, "its pages are not reserved"
-            return status.st_size, stat.S_IMODE(status.st_mode), status.st_nlink
+            return status.st_blocks * 512, stat.S_IMODE(status.st_mode), status.st_nlink
 
         del os.memfd_create  # As in conda's Python.
         jaxcoll.init()
+        assert jaxcoll.allreduce(1) == 2  # A participant's first call reserves its buffers.
         before = describe()
         assert (jaxcoll.allreduce(jnp.ones(1 << 24)) == 2).all()
         size, mode, names = describe()
-        assert (size, mode, names) == before
+        assert (size, mode, names) == before, "a page was first used without being reserved"
         assert size < 4 << 20 and mode == 0o600 and names == 0
         assert "/dev/shm" not in open("/proc/self/maps").read()
     """
