@@ -38,7 +38,9 @@ QUICK = {
     "styles": ["loop"],
     "trials": 3,
 }
-QUICK_JOB = ["--trial-seconds=0.015", "--gloo-only-for=allreduce"]
+# With these, malloc keeps what is freed. Or XLA's loops and MPI's reductions would both spend much
+# of a long call on page faults in their scratch memory. A dispatch is timed with those faults.
+KEEP_MEMORY = ["MALLOC_ARENA_MAX=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 40}"]
 MAX_SECONDS = 6 * 3600  # For one job.
 
 
@@ -97,7 +99,7 @@ def jobs(options: argparse.Namespace) -> Iterator[tuple[int | str, list[str], st
     trials, by_job = f"--trials={options.trials}", list(launchers.split(options.peers))
     if "collectives" in options.parts:
         common = [trials, *given("collective"), *given("styles"), f"--sizes={options.sizes}"]
-        common += QUICK_JOB if options.quick else []
+        common += ["--quick"] * options.quick
         in_first = ["--floor"] if options.quick else ["--floor", "--process-mode"]
         for run, ranks, peers in itertools.product(range(options.runs), options.ranks, by_job):
             arguments = [*common, f"--run={run + 1}", *(in_first if peers is by_job[0] else [])]
@@ -142,6 +144,8 @@ def main() -> int:
                 print(f"Job {number} of {len(planned)}:", ", ".join([script, *peers]), flush=True)
                 command = [*launcher(where, peers), sys.executable, str(HERE / script), *arguments]
                 command += [f"--rows={lines.name}", "--peers", *peers]
+                if options.styles == ["loop"] and script == "collectives.py":
+                    command = ["env", *KEEP_MEMORY, *command]
                 failed |= subprocess.call(command, timeout=MAX_SECONDS) != 0
         finally:  # An interrupted run keeps what it has measured.
             rows = [json.loads(line) for line in lines]

@@ -20,6 +20,7 @@ from jaxcoll._src.cli.bench.cases import CASES
 from jaxcoll._src.cli.bench.command import parse_sizes
 
 COPIES_IN_MEMORY = 16  # Of a message, on each rank: inputs, results, and the peers' scratch space.
+QUICK_TRIAL_SECONDS = 0.015
 ANY_STYLE = "any"  # Of what runs outside JAX.
 
 # A rank's result, from everyone's inputs.
@@ -95,8 +96,18 @@ def draw_inputs(count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(-2, 3, (jaxcoll.size(), count), np.int8)
 
 
+def choose_peers(name: str, size: int, options: argparse.Namespace) -> list[str]:
+    """Except for allreduce, a quick run leaves out those that take several times plain MPI's."""
+    if not options.quick or name == "allreduce":
+        return list(options.peers)
+    slow = {"Gloo", "mpi4jax", "XLA's MPI"} if size > 16 << 20 else {"Gloo"}
+    return [peer for peer in options.peers if peer not in slow]
+
+
 def measure(name: str, size: int, options: argparse.Namespace, progress: str) -> None:
-    case, ranks = CASES[name], jaxcoll.size()
+    case, ranks, chosen = CASES[name], jaxcoll.size(), choose_peers(name, size, options)
+    if options.peers and not chosen:
+        return
     count = max(size // 4, 1)
     if name not in ("allreduce", "broadcast", "ppermute"):
         count = max(count // ranks, 1) * ranks
@@ -105,22 +116,22 @@ def measure(name: str, size: int, options: argparse.Namespace, progress: str) ->
     if options.process_mode:
         in_process_mode = functools.partial(case.ours, axis=None)
         contest.add_jitted("jaxcoll, process mode", in_process_mode, on_mesh=False)
-    for back_end in {"Gloo", "XLA's MPI"} & set(options.peers):
-        if back_end != "Gloo" or name in options.gloo_only_for:
-            contest.add_jitted(back_end, case.reference, on_mesh=True)
-    if "mpi4jax" in options.peers and contest.twin in peers.mpi4jax():
+    for back_end in {"Gloo", "XLA's MPI"} & set(chosen):
+        contest.add_jitted(back_end, case.reference, on_mesh=True)
+    if "mpi4jax" in chosen and contest.twin in peers.mpi4jax():
         contest.add_jitted("mpi4jax", peers.mpi4jax()[contest.twin], on_mesh=False)
-    contest.add_on_buffers(options.peers)
+    contest.add_on_buffers(chosen)
     if options.floor and ranks == 2:
         contest.add_floor(name, 4 * count)
 
     runners = contest.runners
-    times = timing.time_trials([*runners.values()], options.trials, options.trial_seconds)
+    seconds = QUICK_TRIAL_SECONDS if options.quick else timing.TRIAL_SECONDS
+    times = timing.time_trials([*runners.values()], options.trials, seconds)
     for style in options.styles:
         # The peers gain nothing from a donated input.
         theirs = (ANY_STYLE, "dispatch" if style == "donated" else style)
         trials = {
-            who: [1e6 * seconds for seconds in each]
+            who: [1e6 * time for time in each]
             for (its, who), each in zip(runners, times, strict=True)
             if (its == style if who.startswith("jaxcoll") else its in theirs)
         }
@@ -136,8 +147,7 @@ def main() -> None:
     add("--collective", nargs="+", choices=CASES, default=list(CASES))
     add("--sizes", type=parse_sizes, required=True)
     add("--styles", nargs="+", choices=job.STYLES, default=list(job.STYLES))
-    add("--trial-seconds", type=float, default=timing.TRIAL_SECONDS)
-    add("--gloo-only-for", nargs="+", choices=CASES, default=list(CASES))
+    add("--quick", action="store_true", help="short trials, and fewer of the slow peers")
     add("--process-mode", action="store_true", help="time that too")
     add("--floor", action="store_true", help="time that too, with two ranks")
     add("--run", type=int, default=1, help="its number in the results")
