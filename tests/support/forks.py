@@ -17,10 +17,13 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import engines
 import jobs
+
+_requesting = threading.Lock()  # Some tests start jobs from several threads.
 
 
 class Job(jobs.Job):
@@ -40,7 +43,8 @@ class Job(jobs.Job):
         }
         for stream in ("stdout", "stderr"):
             stem.with_suffix(f".{stream}").touch()
-        print(json.dumps(request), file=_parent().stdin, flush=True)
+        with _requesting:
+            print(json.dumps(request), file=_parent().stdin, flush=True)
         process = _Fork(stem)
         self.callback(process.wait, 60)
         self.callback(process.kill)
