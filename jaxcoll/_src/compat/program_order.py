@@ -51,7 +51,7 @@ def install() -> None:
         if key not in _places:
             token = jax_token_input(dispatch.RuntimeTokenSet(), effect, list(devices))
             # Some programs free memory by deleting all live arrays. This one has no bytes.
-            token._buf.delete = lambda: None
+            token._buf.delete = lambda: None  # type: ignore[method-assign]
             with _places_lock:
                 _places.setdefault(key, _Place(len(_places), token))
         _go_to(_places[key], tokens.current_tokens.get(effect))
