@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import job
-import launchers
+import launch
 import plot
 import table
 
@@ -51,7 +51,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)} (all)")
     add("--quick", action="store_true", help="only the collectives, on two ranks, in short trials")
-    peers = [peer for peer in job.PEERS if peer != "XLA's MPI" or launchers.trampoline_launcher()]
+    peers = [peer for peer in job.PEERS if peer != "XLA's MPI" or launch.trampoline_launcher()]
     add("--peers", nargs="*", choices=job.PEERS, default=peers, help="(all)")
     add("--runs", type=int, default=1, help="of the collectives, each in new processes (1)")
     add("--styles", nargs="+", choices=job.STYLES, default=[], help="of the collectives (all)")
@@ -74,10 +74,10 @@ def parse_options() -> argparse.Namespace:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}. Choose from {', '.join(PARTS)}.")
     missing = [package for package in packages(options) if not importlib.util.find_spec(package)]
-    missing += ["MPICH"] * ("MPICH" in options.peers and not launchers.MPICH.exists())
+    missing += ["MPICH"] * ("MPICH" in options.peers and not launch.MPICH.exists())
     if missing:
         parser.error(f"{missing[0]} is missing. Use `make benchmark`, or name fewer --peers.")
-    wrapper = launchers.trampoline_launcher()
+    wrapper = launch.trampoline_launcher()
     if "XLA's MPI" in options.peers and not (wrapper and wrapper.exists()):
         parser.error(
             "XLA's MPI needs MPIwrapper. Install it, and set MPITRAMPOLINE_LIB to its "
@@ -96,7 +96,7 @@ def jobs(options: argparse.Namespace) -> Iterator[tuple[int | str, list[str], st
     def given(name: str) -> list[str]:
         return [f"--{name}", *values] if (values := getattr(options, name)) else []
 
-    trials, by_job = f"--trials={options.trials}", list(launchers.split(options.peers))
+    trials, by_job = f"--trials={options.trials}", list(launch.split(options.peers))
     if "collectives" in options.parts:
         common = [trials, *given("collective"), *given("styles"), f"--sizes={options.sizes}"]
         common += ["--quick"] * options.quick
@@ -117,14 +117,14 @@ def jobs(options: argparse.Namespace) -> Iterator[tuple[int | str, list[str], st
 
 def launcher(ranks_or_link: int | str, peers: list[str]) -> list[str]:
     if isinstance(ranks_or_link, int):
-        return launchers.on_one_host(ranks_or_link, peers)
+        return launch.on_one_host(ranks_or_link, peers)
     return [sys.executable, str(HERE.parent / "cluster.py"), f"--rate={ranks_or_link}", "--"]
 
 
 def describe_machine(options: argparse.Namespace) -> dict[str, Any]:
     names = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
     wanted = {"jax", "jaxlib", "openmpi", "mpich", *packages(options)}
-    found = importlib.metadata.distributions(path=[*sys.path, str(launchers.MPICH)])
+    found = importlib.metadata.distributions(path=[*sys.path, str(launch.MPICH)])
     installed = {each.name: each.version for each in found}
     return {
         "processor": names[0] if names else os.uname().machine,
