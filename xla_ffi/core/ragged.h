@@ -41,17 +41,15 @@ struct PeerRows {
   RowRun sent, received;
 };
 
-// By member.
-inline std::vector<PeerRows> FindRows(const Call& call, int self, int members) {
+// Fills in `rows`, which is by member.
+inline void FindRows(const Call& call, int self, std::span<PeerRows> rows) {
   const bool gathers = call.kind == Kind::kAllgatherRagged;
-  std::vector<PeerRows> rows(members);
   PeerRows last;
-  for (int member = 0; member < members; ++member) {
+  for (size_t member = 0; member < rows.size(); ++member) {
     const u64 sent = gathers ? call.lengths[self] : Lengths(call, kSent)[member];
     const u64 received = gathers ? call.lengths[member] : Lengths(call, kReceived)[member];
     rows[member] = last = {{gathers ? 0 : last.sent.end(), sent}, {last.received.end(), received}};
   }
-  return rows;
 }
 
 // The leaf cut down to a run of its input's rows, and to the same run of its output's.

@@ -136,7 +136,8 @@ Status RunRoute(Algorithm algorithm, Steps& steps, std::array<i32, 2> sources,
 // Leaf by leaf, the two swap as many rows as both send. The rest then goes one way.
 Status ExchangeRows(Steps& steps, const Call& call) {
   const int self = steps.rank(), peer = 1 - self;
-  const std::vector<PeerRows> rows = FindRows(call, self, 2);
+  PeerRows rows[2];
+  FindRows(call, self, rows);
   const auto [sent, received] = rows[peer];
   const bool sends_more = sent.count > received.count;
   const i32 root = sends_more ? self : peer;

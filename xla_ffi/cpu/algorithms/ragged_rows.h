@@ -23,15 +23,14 @@ inline void ClearSpareRows(const Call& call, std::span<const PeerRows> rows) {
 template <typename CountChunks, typename Send, typename Receive>
 Status ExchangeInChunks(Steps& steps, const Call& call, CountChunks count_chunks, Send send,
                         Receive receive) {
-  struct Unfinished {
-    int member;
-    u64 chunks;
-  };
+  using Unfinished = RaggedState::Unfinished;
   const int self = steps.rank();
-  const std::vector<PeerRows> rows = FindRows(call, self, steps.size());
-  std::vector<Unfinished> outgoing, incoming;
-  outgoing.reserve(rows.size());
-  incoming.reserve(rows.size());
+  std::vector<PeerRows>& rows = steps.ragged().rows;
+  std::vector<Unfinished>& outgoing = steps.ragged().outgoing;
+  std::vector<Unfinished>& incoming = steps.ragged().incoming;
+  FindRows(call, self, rows);
+  outgoing.clear();
+  incoming.clear();
   JAXCOLL_TRY(steps.ForEachPeer([&](int peer) {
     outgoing.push_back({peer, count_chunks(rows[peer].sent.count)});
     incoming.push_back({peer, count_chunks(rows[peer].received.count)});

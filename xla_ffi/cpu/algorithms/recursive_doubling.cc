@@ -88,9 +88,9 @@ void CubeFlows(int members, bool halves, const Flow& flow) {
     const Cube cube(member, members);
     if (cube.shares_corner() && member % 2 == 0) {
       flow(member, member + 1, 1, 0);
-      flow(member + 1, member, 0, 1);
       continue;
     }
+    if (cube.shares_corner()) flow(member, member - 1, 0, 1);
     for (int bit = 1; bit < cube.corners(); bit *= 2) {
       const double share = 1.0 * bit / cube.corners();
       flow(member, cube.Partner(bit), halves ? share : 1, halves ? share : 0);

@@ -1,8 +1,9 @@
 #include "cpu/algorithms/schemes.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
-#include <map>
+#include <utility>
 
 #include "cpu/algorithms/spanning_tree.h"
 
@@ -35,26 +36,39 @@ double RoundTheRing(Layout layout, double, double partial) {
   return (layout.members - 1) * partial;
 }
 
-// It adds up the flows once for each size of group and unit.
+// What the busiest unit sends if a partial is as long as the bucket, and if it is twice as long.
+struct MostSent {
+  int members = 0, unit = 0;
+  double narrow = 0, wide = 0;
+};
+
+MostSent AddUpFlows(void (*flows)(int, const Flow&), int members, int unit) {
+  MostSent most{members, unit};
+  int sender = 0;
+  double narrow = 0, wide = 0;
+  const auto add = [&](int from, int to, double partials, double results) {
+    if (std::exchange(sender, from / unit) != from / unit) narrow = wide = 0;
+    if (to / unit == sender) return;
+    most.narrow = std::max(most.narrow, narrow += partials + results);
+    most.wide = std::max(most.wide, wide += 2 * partials + results);
+  };
+  flows(members, std::cref(add));
+  return most;
+}
+
+// Every call asks, and none may allocate, so the latest answers are kept in an array.
 template <void (*Flows)(int, const Flow&)>
 double Busiest(Layout layout, double unit, double partial) {
-  struct Sent {
-    double narrow = 0, wide = 0;  // If a partial is as long as the bucket, and twice as long.
-  };
-  thread_local std::map<std::pair<int, int>, Sent> known;
-  const int size = static_cast<int>(unit);
-  const auto [entry, is_new] = known.try_emplace({layout.members, size});
-  Sent& most = entry->second;
-  if (is_new) {
-    std::vector<Sent> by_unit(layout.members / size + 1);
-    Flows(layout.members, [&](int from, int to, double partials, double results) {
-      if (from / size == to / size) return;
-      Sent& sent = by_unit[from / size];
-      most = {std::max(most.narrow, sent.narrow += partials + results),
-              std::max(most.wide, sent.wide += 2 * partials + results)};
-    });
+  thread_local std::array<MostSent, 32> known;
+  thread_local size_t oldest = 0;
+  auto most = std::ranges::find_if(known, [&](const MostSent& each) {
+    return each.members == layout.members && each.unit == unit;
+  });
+  if (most == known.end()) {
+    most = known.begin() + oldest++ % known.size();
+    *most = AddUpFlows(Flows, layout.members, static_cast<int>(unit));
   }
-  return most.narrow + (partial - 1) * (most.wide - most.narrow);
+  return most->narrow + (partial - 1) * (most->wide - most->narrow);
 }
 
 // A greeting, and then a wave each way: one of empty messages and one of chunks.

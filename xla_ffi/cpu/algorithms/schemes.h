@@ -37,7 +37,8 @@ struct Scheme {
 // Those of allreduce come first.
 std::span<const Scheme> Schemes();
 
-// Where the busiest unit has no closed form, the algorithm lists what every member sends.
+// Where the busiest unit has no closed form, the algorithm lists what each member sends, in their
+// order.
 using Flow = std::function<void(int from, int to, double partials, double results)>;
 void TreeAllreduceFlows(int members, const Flow& flow);
 void TreeAllgatherFlows(int members, const Flow& flow);

@@ -7,6 +7,7 @@
 
 #include "core/algorithm_family.h"
 #include "core/call.h"
+#include "core/ragged.h"
 #include "cpu/algorithms/transport.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/staging_stores.h"
@@ -24,6 +25,19 @@ inline std::byte* OutputOf(const Piece& piece, int block) {
   return piece.leaf.output + block * piece.leaf.bytes + piece.in_leaf;
 }
 
+// What a ragged call keeps for each member. See ragged_rows.h.
+struct RaggedState {
+  struct Unfinished {
+    int member;
+    u64 chunks;
+  };
+
+  explicit RaggedState(int members) : rows(members), outgoing(members), incoming(members) {}
+
+  std::vector<PeerRows> rows;
+  std::vector<Unfinished> outgoing, incoming;
+};
+
 // Made once for each communicator, so that a call allocates nothing.
 class Steps {
  public:
@@ -36,6 +50,7 @@ class Steps {
 
   Transport& transport() const { return transport_; }
   const Kernels& kernels() const { return kernels_; }
+  RaggedState& ragged() { return ragged_; }
   StagingStores<>& stores() { return stores_; }
   AlgorithmFamily family() const {
     return family_on_trial.load(std::memory_order_relaxed).value_or(family_);
@@ -160,6 +175,7 @@ class Steps {
   bool outputs_are_fresh_ = false;
   StagingStores<> stores_;
   std::vector<const std::byte*> received_, sources_;
+  RaggedState ragged_{size()};
 };
 
 // A bucket cut into chunks. An empty bucket has one, so that its signature is still compared.

@@ -49,30 +49,30 @@ Status HandDown(Relay& relay, const Node& node, Blocks blocks, const Chunks& chu
   });
 }
 
-// Calls `visit(parent, branch)` for every edge.
-template <typename Visit>
-void ForEachEdge(Blocks tree, Visit visit) {
+// Calls `up(parent, subtree)` and then `down(member, child)` for each member, in their order.
+template <typename Up, typename Down>
+void ForEachEdge(int parent, Blocks tree, Up up, Down down) {
+  if (tree.first > 0) up(parent, tree);
   for (const Blocks branch : Branches(tree)) {
-    if (branch.count == 0) continue;
-    visit(tree.first, branch);
-    ForEachEdge(branch, visit);
+    if (branch.count > 0) down(tree.first, branch.first);
+  }
+  for (const Blocks branch : Branches(tree)) {
+    if (branch.count > 0) ForEachEdge(tree.first, branch, up, down);
   }
 }
 
 }  // namespace
 
 void TreeAllreduceFlows(int members, const Flow& flow) {
-  ForEachEdge({0, members}, [&](int parent, Blocks branch) {
-    flow(branch.first, parent, 1, 0);
-    flow(parent, branch.first, 0, 1);
-  });
+  ForEachEdge(
+      0, {0, members}, [&](int parent, Blocks tree) { flow(tree.first, parent, 1, 0); },
+      [&](int member, int child) { flow(member, child, 0, 1); });
 }
 
 void TreeAllgatherFlows(int members, const Flow& flow) {
-  ForEachEdge({0, members}, [&](int parent, Blocks branch) {
-    flow(branch.first, parent, 0, branch.count);
-    flow(parent, branch.first, 0, members);
-  });
+  ForEachEdge(
+      0, {0, members}, [&](int parent, Blocks tree) { flow(tree.first, parent, 0, tree.count); },
+      [&](int member, int child) { flow(member, child, 0, members); });
 }
 
 Status TreeAllreduce(Steps& steps, const Call& call) {

@@ -11,7 +11,9 @@ namespace {
 // The totals vouch for this member's own lengths, unless an aborted call has left garbage.
 bool StaysWithinLeaves(const Call& call, const Group& group) {
   if (std::ranges::min(call.lengths) < 0) return false;
-  const PeerRows last = FindRows(call, group.self, group.members.size()).back();
+  std::vector<PeerRows> rows(group.members.size());
+  FindRows(call, group.self, rows);
+  const PeerRows last = rows.back();
   return last.sent.end() <= static_cast<u64>(call.input_rows) &&
          last.received.end() <= static_cast<u64>(call.output_rows);
 }

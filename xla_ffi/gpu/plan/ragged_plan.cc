@@ -14,7 +14,8 @@ void Planner::PlanRows() {
     for (int way = 0; way < 2; ++way) Allocate(WholeMessageBytes(call_) + padding);
     return;
   }
-  const std::vector<PeerRows> rows = FindRows(call_, self_, members_);
+  std::vector<PeerRows> rows(members_);
+  FindRows(call_, self_, rows);
   PlanExactRows(rows);
   if (call_.wire_bytes > 0) PlanEncodedRows(rows);
   const u64 filled = rows.back().received.end();
