@@ -117,6 +117,18 @@ def test_an_overflow_shows_in_the_result_and_leaves_the_state(huge):
         assert_same_bits(after, state)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float64])
+def test_a_state_that_was_cast_steps_and_keeps_its_dtype(dtype):
+    def cast(tree, dtype):
+        return jax.tree.map(lambda x: x.astype(dtype) if x.ndim > 1 else x, tree)
+
+    _, state = update()(GRADIENTS, REDUCER.init(GRADIENTS))
+    state = cast(cast(state, jnp.bfloat16), jnp.float32)
+    expected, advanced = update()(GRADIENTS, state)
+    with jax.enable_x64(dtype == jnp.float64):
+        assert_same_bits(update()(GRADIENTS, cast(state, dtype)), (expected, cast(advanced, dtype)))
+
+
 @functools.cache
 def update():
     return jax.jit(REDUCER.update)

@@ -99,8 +99,8 @@ class Started:
                 result, residual = POWERSGD_FINISH(
                     *self._state(i, advance), lefts[i], own_rights[i], right
                 )
-                factor = jnp.where(advance, powersgd.warm_start(rights[i], old), old)
-                return Output(result, residual, factor)
+                factor = powersgd.warm_start(rights[i], old).astype(old.dtype)
+                return Output(result, residual, jnp.where(advance, factor, old))
 
             return _Unfinished(is_finite, finish)
 
@@ -172,7 +172,7 @@ def start(leaves: Mapping[int, tuple[Codec, Any, Any, Any]], scale: Any) -> Star
             )
             selections[i] = (values, indices)
         else:
-            sent[i], terms[i] = POWERSGD_LEFT(*operands, leaf.factor)
+            sent[i], terms[i] = POWERSGD_LEFT(*operands, jnp.asarray(leaf.factor, jnp.float32))
     return Started(inputs, scale, sent, terms, selections)
 
 
