@@ -106,4 +106,4 @@ $(VENV)/ready: pyproject.toml
 	touch $@
 
 clean:
-	rm -rf build dist $(VENV) $(PEERS) jaxcoll/*.so
+	rm -rf build dist $(VENV) $(PEERS) jaxcoll/*.so jax_plugins
