@@ -48,6 +48,23 @@ TEST(NetEngine, RunsAProgramThatWasCompiledForOneHost) {
   });
 }
 
+// A new connection takes little at once, so the sender's algorithm ends before its sends do.
+TEST(NetEngine, CopiesOfInputsOutliveTheirSends) {
+  const i32 sources[] = {0, 0};
+  for (const i64 bytes : {256 << 10, 512 << 10, 1 << 20, 8 << 20}) {
+    Cluster cluster({{0, 1}, {0, 1}});
+    OnEach(cluster.devices(), [&](Group group) {
+      std::vector<std::byte> data(bytes, std::byte(7 + group.self));
+      CallBuilder builder;
+      builder.Start(Kind::kPermute, Op::kSum, 0, {});
+      builder.Route(sources);
+      builder.Add({DType::kU8, {&bytes, 1}, data.data(), data.data(), data.size(), 0});
+      ASSERT_TRUE(cluster.Run(group, builder.Finish()).ok());
+      EXPECT_EQ(std::ranges::count(data, std::byte{7}), bytes);
+    });
+  }
+}
+
 TEST(NetEngine, SumsInPlaceOverManyChunks) {
   const CallSpec sum = {Kind::kAllreduce,
                         {{DType::kF32, 400'001}, {DType::kBF16, 70'003}},

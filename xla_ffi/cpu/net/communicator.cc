@@ -1,5 +1,7 @@
 #include "cpu/net/communicator.h"
 
+#include <optional>
+
 #include "cpu/algorithms/in_place.h"
 #include "cpu/kernels/outputs.h"
 #include "fault/lengths.h"
@@ -35,6 +37,7 @@ Status NetCommunicator::Run(const Call& call) {
   ++sequence_;
   const fault::ActiveCall active{&call, group_, members_hash_, sequence_,
                                  Sign(call, members_hash_, sequence_)};
+  std::optional<SeparateInputs> separate;  // Sends read its copies until the port has drained.
   const Status status = resources_.port.Run(active, [&] {
     if (Status refusal = CheckLengths(call, group_.members); !refusal.ok()) {
       resources_.local_port.watch().Refuse(refusal);
@@ -45,7 +48,7 @@ Status NetCommunicator::Run(const Call& call) {
     // Only a program that was compiled for one host, and then run on several, has such leaves
     // in another call than an allreduce.
     if (call.kind != Kind::kAllreduce && HasLeafInPlace(call))
-      return dispatcher_.Run(SeparateInputs(call, endpoints_.size()).call());
+      return dispatcher_.Run(separate.emplace(call, endpoints_.size()).call());
     return dispatcher_.Run(call);
   });
   within_host_.CountTraffic();
