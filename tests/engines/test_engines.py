@@ -6,9 +6,15 @@ from suite_job import run_suite
 
 
 @pytest.mark.timeout(520)
-@pytest.mark.parametrize(("engine", "processes"), [("auto", 2), ("auto", 3), ("xla", 2)])
-def test_suite(engine, processes):
-    run_suite(processes, 1, "not thorough", JAXCOLL_ENGINE=engine)
+@pytest.mark.parametrize("processes", [2, 3])
+def test_suite(processes):
+    run_suite(processes, 1, "not thorough")
+
+
+@pytest.mark.timeout(520)
+def test_suite_on_2_processes_of_the_xla_engine():
+    """The next test runs what is left out, whose HLO is the same for any number of processes."""
+    run_suite(2, 1, "core or not (thorough or test_against_lax)", JAXCOLL_ENGINE="xla")
 
 
 @pytest.mark.timeout(520)
