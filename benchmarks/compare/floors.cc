@@ -16,7 +16,7 @@ namespace {
 typedef u32 Line __attribute__((vector_size(kLine), aligned(1)));
 
 constexpr u64 kChunk = 32 << 10;
-constexpr u64 kBuffers = 16;
+constexpr u64 kBuffers = 4;
 
 struct Shared {
   struct {
@@ -66,9 +66,7 @@ extern "C" void PassOverMemory(const Line* from, int reads, Line* to, int writes
   while (calls-- > 0) (stream ? streamed : cached)(from, to, bytes / kLine);
 }
 
-// In these two, each process makes the same calls. They return false if the other is gone.
-
-// Each updates `bytes` that the other has just written.
+// Each of two processes updates `bytes` that the other has just written. False if that one is gone.
 extern "C" bool TradeLines(Shared* shared, int rank, u64 bytes, int calls) {
   const u64 chunk = std::min(bytes, kChunk), per_call = bytes / chunk;
   const u64 ahead = per_call > 1 ? 2 : 1;
@@ -76,16 +74,5 @@ extern "C" bool TradeLines(Shared* shared, int rank, u64 bytes, int calls) {
     Line* lines =
         reinterpret_cast<Line*>(shared->buffers[2 * (i % ahead) + (i / ahead + rank) % 2]);
     Pass<1, 1, false>(lines, lines, chunk / kLine);
-  });
-}
-
-// Rank 0 writes `bytes`, and rank 1 reads them.
-extern "C" bool SendLines(Shared* shared, int rank, u64 bytes, int calls) {
-  const u64 chunk = std::min(bytes, kChunk), per_call = bytes / chunk;
-  alignas(kLine) static std::byte own[kChunk];
-  const u64 ahead = rank == 0 ? std::min(kBuffers, 2 * per_call) : 0;
-  return InStep(*shared, rank, calls * per_call, ahead, [&](u64 i) {
-    std::byte* buffer = shared->buffers[i % kBuffers];
-    __builtin_memcpy(rank == 0 ? buffer : own, rank == 0 ? own : buffer, chunk);
   });
 }

@@ -43,13 +43,13 @@ IN_PLACE = {
     "allreduce": Work(1, 1, 1, sent=1),
     "alltoall": Work(0.5, 1, 1, sent=0.5),
     "ppermute": Work(1, 1, 1, sent=1),
-    "broadcast": Work(0.5, 1, 1, sent=1),  # The same traffic: one rank reads, and one writes.
+    "broadcast": Work(0.5, 1, 1, sent=0.5),  # The same traffic, as if both cores shared it.
 }
 OUT_OF_PLACE = IN_PLACE | {
     "allgather": Work(0.5, 1, 2, sent=0.5),
     "reduce_scatter": Work(0.5, 2, 1, sent=0.5),
     "alltoall": Work(1, 1, 1, sent=0.5),
-    "broadcast": Work(1, 1, 1, sent=1),
+    "broadcast": Work(1, 1, 1, sent=0.5),
     "allgather_ragged": Work(0.5, 1, 2, sent=0.5),
     "alltoall_ragged": Work(1, 1, 1, sent=0.5),
 }
@@ -67,9 +67,8 @@ def runners(collective: str, size: int) -> dict[str, Runner]:
     result = source if collective in IN_PLACE else _aligned(np.ones, work.writes * block)
 
     def trip(calls: int) -> None:
-        move = _library().SendLines if collective == "broadcast" else _library().TradeLines
         sent = ctypes.c_uint64(_whole_lines(work.sent * size))
-        if not move(_shared().ctypes, jaxcoll.rank(), sent, calls):
+        if not _library().TradeLines(_shared().ctypes, jaxcoll.rank(), sent, calls):
             raise SystemExit("compare: the other rank has stopped.")
 
     parts: dict[str, Callable[[int], None]] = {
@@ -120,7 +119,7 @@ def _library() -> ctypes.CDLL:
         files = [f"-I{HERE.parents[1]}/xla_ffi", f"{HERE}/floors.cc", f"-o{directory}/floors.so"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, *files], check=True)
         library = ctypes.CDLL(f"{directory}/floors.so")
-    library.TradeLines.restype = library.SendLines.restype = ctypes.c_bool
+    library.TradeLines.restype = ctypes.c_bool
     return library
 
 
