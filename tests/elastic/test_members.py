@@ -273,7 +273,11 @@ MANY_GENERATIONS = """
         if n not in tried and n % 2 == other:
             tried.add(n)
             member.current().generation.abort("a fault that passes.")
-        assert jaxcoll.sendrecv(np.int32(n), other, other) == n
+        if other == 1:  # In turn, since ranks that send at once may open two connections.
+            jaxcoll.send(np.int32(n), other)
+        assert jaxcoll.recv(np.int32(0), other) == n
+        if other == 0:
+            jaxcoll.send(np.int32(n), other)
         return n + int(jaxcoll.allreduce(np.int32(1))) // 2
 
     def count(n):
@@ -281,8 +285,7 @@ MANY_GENERATIONS = """
 
     jaxcoll.elastic.run(step, 0, until=lambda n: n == 24, on_commit=count)
     assert member.current().generation.start.generation == len(held) == 24
-    # One connection between the peers is open only at times. A leak would add 16 or more.
-    assert (np.min(held[-4:], 0) <= np.max(held[:4], 0) + [1, 0]).all(), held
+    assert (np.min(held[-4:], 0) <= np.max(held[:4], 0)).all(), held
 """
 
 
