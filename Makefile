@@ -34,7 +34,8 @@ test-python: native
 
 test-native: test-native-thread test-native-address,undefined
 
-test-native-%: $(SETUP)
+# After `native`, so that `make -j2 test` starts the longest part first.
+test-native-%: native
 	$(TOOLS) cmake -S . -B build/$* -G Ninja -DJAXCOLL_TESTS=ON -DJAXCOLL_WERROR=$(WERROR) -DJAXCOLL_SANITIZE=$*
 	$(TOOLS) nice cmake --build build/$*
 	cd build/$* && $(TOOLS) ctest -R '$(NATIVE_TESTS)' --output-on-failure --parallel 4

@@ -96,7 +96,8 @@ def test_a_large_group_holds_no_table_of_all_lengths():
         return dropping(x, lengths).sum() + jaxcoll.allgather_ragged(x, lengths[0], "i")[0].sum()
 
     specs = {"in_specs": jax.P("i"), "out_specs": jax.P("i")}
-    program = jax.shard_map(jax.grad(loss), mesh=jax.sharding.AbstractMesh((999,), ("i",)), **specs)
+    mesh = jax.sharding.AbstractMesh((999,), ("i",), (jax.sharding.AxisType.Auto,))
+    program = jax.shard_map(jax.grad(loss), mesh=mesh, **specs)
     text = str(jax.make_jaxpr(program)(np.ones(2 * 999, np.float32), np.ones(999**2, np.int32)))
     assert "i32[2,2,999]" in text and "999,999]" not in text
 

@@ -9,7 +9,7 @@ the operand has no other use, and is either a temporary or a buffer that the res
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,11 +76,21 @@ def _large_leaves(module: ir.Module, exact: set[str]) -> list[_Leaf]:
     return [
         _Leaf(call, position)
         for call in operations(module, hlo.CustomCallOp)
-        if call.attributes["call_target_name"].value in _TARGETS and not _never_runs(call)
+        if _is_one_of(call, _TARGETS) and not _never_runs(call)
         if not call.attributes[CONFIG]["alone"].value
         for position in _staged_leaves(call, exact)
         if math.prod(call.operands[position].type.shape) >= _MIN_ELEMENTS
     ]
+
+
+def _is_one_of(op: Any, targets: Collection[str]) -> bool:
+    """Not if another version has exported it, which is for its handler to say."""
+    return (
+        op.name == "stablehlo.custom_call"
+        and op.attributes["call_target_name"].value in targets
+        and CONFIG in op.attributes
+        and all(name in op.attributes[CONFIG] for name in ("alone", "leaves", "encodings"))
+    )
 
 
 def _staged_leaves(call: Any, exact: set[str]) -> Sequence[int]:
@@ -104,7 +114,7 @@ def _never_runs(op: Any) -> bool:
 def _only_holds(use: Any) -> bool:
     """Whether the call does not read this operand, and only keeps XLA from reusing its memory."""
     op = use.owner.operation
-    if op.name != "stablehlo.custom_call" or op.attributes["call_target_name"].value != _ALLREDUCE:
+    if not _is_one_of(op, [_ALLREDUCE]):
         return _never_runs(op)
     config = op.attributes[CONFIG]
     read, encodings = config["leaves"].value, config["encodings"]
