@@ -19,7 +19,7 @@ void Copy(std::byte* to, const std::byte* from, u64 bytes, bool stream) {
     for (; done + kLine <= bytes; done += kLine) StreamLine(to + done, from + done);
     FinishStreaming();
   }
-  __builtin_memcpy(to + done, from + done, bytes - done);
+  if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);  // Empty may be null.
 }
 
 void SwapMessage(const Swap& swap) {
