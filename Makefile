@@ -14,7 +14,7 @@ NATIVE_FILES = $(shell find xla_ffi tests benchmarks -name '*.cc' -o -name '*.h'
 # The tests start hundreds of processes, and each would compile all of JAX's Python.
 unexport PYTHONDONTWRITEBYTECODE MAKEFLAGS
 
-.PHONY: demo test test-quick test-python test-native test-arm test-gpu benchmark scale native docs wheel lint format clean
+.PHONY: demo test test-quick test-python test-native configure-arm test-arm test-neon test-gpu benchmark scale native docs wheel lint format clean
 
 demo: native
 	$(PYTHON) -m jaxcoll run -np 2 examples/train_lm.py
@@ -41,9 +41,14 @@ test-native-%: native
 	cd build/$* && $(TOOLS) ctest -R '$(NATIVE_TESTS)' --output-on-failure --parallel 4
 
 # Under emulation, on Debian with g++-aarch64-linux-gnu, qemu-user and libgtest-dev.
-test-arm: $(SETUP)
+configure-arm: $(SETUP)
 	$(TOOLS) cmake -S . -B build/arm -G Ninja -DJAXCOLL_TESTS=ON -DJAXCOLL_WERROR=$(WERROR) \
 		-DCMAKE_TOOLCHAIN_FILE=tests/native/aarch64.cmake
+
+test-neon: configure-arm
+	$(TOOLS) cmake --build build/arm --target test_kernels
+
+test-arm: configure-arm
 	$(TOOLS) nice cmake --build build/arm
 	cd build/arm && $(TOOLS) ctest -R '$(NATIVE_TESTS)' --output-on-failure --parallel 2
 

@@ -4,17 +4,23 @@ import pytest
 
 from suite_job import run_suite
 
+# What is left out varies the arguments, and runs on eight devices of one process.
+BETWEEN_PROCESSES = "core or not (thorough or test_against_lax)"
+
 
 @pytest.mark.timeout(520)
-@pytest.mark.parametrize("processes", [2, 3])
-def test_suite(processes):
-    run_suite(processes, 1, "not thorough")
+def test_suite_on_2_processes():
+    run_suite(2, 1, "not thorough")
+
+
+@pytest.mark.timeout(520)
+def test_suite_on_3_processes():
+    run_suite(3, 1, BETWEEN_PROCESSES)
 
 
 @pytest.mark.timeout(520)
 def test_suite_on_2_processes_of_the_xla_engine():
-    """The next test runs what is left out, whose HLO is the same for any number of processes."""
-    run_suite(2, 1, "core or not (thorough or test_against_lax)", JAXCOLL_ENGINE="xla")
+    run_suite(2, 1, BETWEEN_PROCESSES, JAXCOLL_ENGINE="xla")
 
 
 @pytest.mark.timeout(520)

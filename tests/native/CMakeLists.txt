@@ -92,4 +92,20 @@ endif()
 
 if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(gpu)
+  return()
 endif()
+
+# The kernels' tests alone, which take a third as long to compile.
+set(source ${PROJECT_SOURCE_DIR}/xla_ffi)
+file(GLOB kernel_test_sources CONFIGURE_DEPENDS
+  *kernels_test.cc codec_test.cc half_test.cc packed_sums_test.cc
+  support/exercise.cc support/counting_network.cc
+  ${source}/core/*.cc ${source}/cpu/kernels/*.cc ${source}/cpu/algorithms/*.cc
+  ${source}/fault/blame.cc ${source}/fault/lengths.cc ${source}/fault/signature.cc)
+list(REMOVE_ITEM kernel_test_sources ${kernel_sources})
+add_executable(kernel_tests EXCLUDE_FROM_ALL ${kernel_test_sources})
+target_include_directories(kernel_tests PRIVATE .)
+target_link_libraries(kernel_tests PRIVATE jaxcoll_options GTest::Main Threads::Threads)
+compile_by_directory(kernel_tests)
+target_sources(kernel_tests PRIVATE $<TARGET_OBJECTS:kernels_baseline>)
+add_custom_target(test_kernels timeout 300 ${launcher} $<TARGET_FILE:kernel_tests> --gtest_filter=-Compressed*)
