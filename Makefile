@@ -73,7 +73,7 @@ benchmark: $(PEERS)/peers
 $(PEERS)/peers: benchmarks/compare/requirements.txt
 	$(MAKE) $(PEERS)/ready VENV=$(PEERS)
 	$(PEERS)/bin/python -m pip install --requirement $<
-	$(PEERS)/bin/python -m pip install --upgrade --target $(PEERS)/mpich mpich
+	$(PEERS)/bin/python -m pip install --ignore-installed --prefix $(PEERS)/mpich mpich
 	PATH="$(abspath $(PEERS))/bin:$$PATH" CUDA_ROOT=$(CURDIR)/benchmarks \
 		$(PEERS)/bin/python -m pip install --no-build-isolation mpi4jax
 	touch $@

@@ -124,7 +124,8 @@ def launcher(ranks_or_link: int | str, peers: list[str]) -> list[str]:
 def describe_machine(options: argparse.Namespace) -> dict[str, Any]:
     names = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
     wanted = {"jax", "jaxlib", "openmpi", "mpich", *packages(options)}
-    found = importlib.metadata.distributions(path=[*sys.path, str(launch.MPICH)])
+    beside = map(str, launch.MPICH.glob("lib/python*/site-packages"))
+    found = importlib.metadata.distributions(path=[*sys.path, *beside])
     installed = {each.name: each.version for each in found}
     return {
         "processor": names[0] if names else os.uname().machine,
