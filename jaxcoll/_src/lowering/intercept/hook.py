@@ -78,6 +78,8 @@ def _check() -> None:
         with jax.set_mesh(mesh), compilation.without_persistent_cache():
             found = explanation.explain(jax.jit(gradient).lower(x).compile())
     except Exception as error:
+        if isinstance(error, JobError) and _FIX in str(error):
+            raise
         raise _broken_hook(str(error).removeprefix("jaxcoll: ")) from error
     worlds.current().has_programs_to_recompile = False  # This one never runs.
     if len(found) != 1 or found[0].engine == "xla" or found[0].codec != options.compression:
