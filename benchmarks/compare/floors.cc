@@ -42,7 +42,11 @@ bool InStep(Shared& shared, int rank, u64 chunks, u64 ahead, Visit visit) {
 
 template <int kReads, int kWrites, bool kStream>
 void Pass(const Line* from, Line* to, u64 lines) {
+  const bool prefetch = lines * kLine >= 2 << 20;
   for (u64 i = 0; i < lines; ++i) {
+    for (int block = 0; prefetch && block < kReads; ++block) {
+      PrefetchAhead(reinterpret_cast<const std::byte*>(from + block * lines + i), kLine);
+    }
     const Line sum = from[i] + from[i + (kReads - 1) * lines];
     for (int block = 0; block < kWrites; ++block) {
       if (kStream) StreamLine(to + block * lines + i, &sum);

@@ -201,14 +201,14 @@ TEST(Kernels, SwapAMessageForItsReply) {
   std::mt19937 random(3);
   for (const Kernels* kernels : SupportedKernels()) {
     for (const u64 bytes : {1, 64, 4099}) {
-      for (int way = 0; way < 8; ++way) {
+      for (int way = 0; way < 16; ++way) {
         const u64 offset = way & 1 ? 16 : 0;
-        const bool stream = way & 2, copies_also = way & 4;
+        const bool stream = way & 2, copies_also = way & 4, prefetch = way & 8;
         Buffer message = RandomBuffer(random, bytes, 0), output(bytes, offset), also(bytes, offset);
         Buffer reply = RandomBuffer(random, bytes, 3), other = RandomBuffer(random, bytes, 0);
         const std::vector received(message.data(), message.data() + bytes);
         kernels->swap({message.data(), output.data(), reply.data(), bytes, stream,
-                       copies_also ? also.data() : nullptr, other.data()});
+                       copies_also ? also.data() : nullptr, other.data(), prefetch});
         const auto holds = [&](Buffer& buffer, const std::byte* expected) {
           return std::memcmp(buffer.data(), expected, bytes) == 0 && buffer.KeptItsMargins();
         };
@@ -233,6 +233,7 @@ TEST(Kernels, RefillASourceOnlyOnceItIsRead) {
       reduction.output = own.data();
       reduction.refill = message.data();
       reduction.refill_from = reply.data();
+      reduction.prefetch_sources = reduction.prefetch_refill = true;
       kernels->reduce(reduction);
       ASSERT_TRUE(std::memcmp(own.data(), expected.data(), bytes) == 0 &&
                   std::memcmp(message.data(), reply.data(), bytes) == 0 && message.KeptItsMargins())

@@ -109,6 +109,9 @@ TEST(Shm, WritesResultsThatOutgrowTheCache) {
       process.OnEachDevice([&](int self) {
         process.Check({process.all_devices(), self}, {kAllreduce, {{kC128, count}}});
         process.Check({process.all_devices(), self}, {kAllgather, {{kC128, count / members + 1}}});
+        process.Check({process.all_devices(), self}, {kReduceScatter, {{kC128, count / members}}});
+        process.Check({process.all_devices(), self},
+                      {kBroadcast, {{kC128, count}}, Op::kSum, 0, /*in_place=*/members == 2});
       });
     });
   }

@@ -5,12 +5,15 @@
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/in_place.h"
 #include "cpu/algorithms/ragged_rows.h"
+#include "cpu/kernels/outputs.h"
 
 namespace jaxcoll {
 namespace {
 
 // Longer chunks would push the input and the output out of the L2 cache.
 constexpr u64 kMaxPairChunk = 32 << 10;
+// Where those do not fit anyway, fewer waits gain more.
+constexpr u64 kMaxChunkFromMemory = 64 << 10;
 // Each member has this many chunks on their way.
 constexpr u64 kAhead = 2;
 
@@ -33,10 +36,12 @@ class Exchange {
         call_(call),
         traits_(Traits(call.kind)),
         self_(steps.rank()),
-        peer_(1 - self_) {}
+        peer_(1 - self_),
+        prefetch_(ReadsFromMemory(call, 2)) {}
 
   Status Run() {
-    const Chunks chunks = Chunks::InQuarters(call_.bytes, kMaxPairChunk);
+    const Chunks chunks =
+        Chunks::InQuarters(call_.bytes, prefetch_ ? kMaxChunkFromMemory : kMaxPairChunk);
     const u64 count = chunks.count();
     for (u64 i = 0; i < std::min(count, kAhead); ++i) JAXCOLL_TRY(Send(chunks[i]));
     for (u64 i = 0; i < std::min(count, kAhead); ++i) CopyOwnBlock(chunks[i]);
@@ -103,7 +108,10 @@ class Exchange {
                                       .output = OutputOf(in, 0),
                                       .stream_output = stream,
                                       .refill = message,
-                                      .refill_from = reply});
+                                      .refill_from = reply,
+                                      // Otherwise it was a reply two chunks ago.
+                                      .prefetch_sources = prefetch_ && traits_.block_per_member_in,
+                                      .prefetch_refill = prefetch_});
     }
     const bool copies_own = traits_.block_per_member_out && !IsInPlace(out.leaf);
     steps_.kernels().swap({.message = message,
@@ -112,13 +120,15 @@ class Exchange {
                            .bytes = in.bytes,
                            .stream = stream,
                            .also_to = copies_own ? OutputOf(out, self_) : nullptr,
-                           .also_from = copies_own ? InputOf(out, InputBlock(self_)) : nullptr});
+                           .also_from = copies_own ? InputOf(out, InputBlock(self_)) : nullptr,
+                           .prefetch = prefetch_});
   }
 
   Steps& steps_;
   const Call& call_;
   const KindTraits& traits_;
   const int self_, peer_;
+  const bool prefetch_;
 };
 
 // A call of one leaf of bytes, each member of which gets them from its entry in `sources`.
@@ -133,6 +143,17 @@ Status RunRoute(Algorithm algorithm, Steps& steps, std::array<i32, 2> sources,
                            .sources = sources});
 }
 
+// Gathers the first `bytes` of both members' inputs, the second's `stride` after the first's.
+Status GatherStarts(Steps& steps, const std::byte* from, std::byte* to, u64 stride, u64 bytes) {
+  const Leaf leaf = {DType::kU8, {}, from, to, stride, 0};
+  return RunPair(steps, {.kind = Kind::kAllgather,
+                         .op = Op::kSum,
+                         .leaves = {&leaf, 1},
+                         .bytes = bytes,
+                         .place = {},
+                         .sources = {}});
+}
+
 // Leaf by leaf, the two swap as many rows as both send. The rest then goes one way.
 Status ExchangeRows(Steps& steps, const Call& call) {
   const int self = steps.rank(), peer = 1 - self;
@@ -140,19 +161,23 @@ Status ExchangeRows(Steps& steps, const Call& call) {
   FindRows(call, self, rows);
   const auto [sent, received] = rows[peer];
   const bool sends_more = sent.count > received.count;
+  const bool gathers = call.kind == Kind::kAllgatherRagged;
   const i32 root = sends_more ? self : peer;
   for (const Leaf& leaf : call.leaves) {
     const u64 row = RowBytes(leaf), both = std::min(sent.count, received.count) * row;
     const std::byte* from = leaf.input + sent.first * row;
     std::byte* to = leaf.output + received.first * row;
-    JAXCOLL_TRY(RunRoute(RunPair, steps, {1, 0}, from, to, both));
+    const u64 kept = gathers ? both : 0;  // An allgather copies its own rows as it sends them.
+    JAXCOLL_TRY(gathers ? GatherStarts(steps, from, leaf.output, rows[0].received.count * row, both)
+                        : RunRoute(RunPair, steps, {1, 0}, from, to, both));
     if (const u64 rest = std::max(sent.count, received.count) * row - both) {
       // A root in place writes nothing.
       std::byte* bytes = sends_more ? const_cast<std::byte*>(from) + both : to + both;
       JAXCOLL_TRY(RunRoute(DirectRoute, steps, {root, root}, bytes, bytes, rest));
     }
     const Leaf own = WithRows(leaf, rows[self].sent, rows[self].received);
-    steps.kernels().copy(own.output, own.input, own.bytes, steps.Streams(call, leaf));
+    steps.kernels().copy(own.output + kept, own.input + kept, own.bytes - kept,
+                         steps.Streams(call, leaf));
   }
   ClearSpareRows(call, rows);
   return {};

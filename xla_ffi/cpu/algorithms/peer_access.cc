@@ -80,7 +80,8 @@ void PeerAccess::Reduce(int block, Range range, bool share) {
                      .output = result,
                      .copy = share ? leaf_of(self_ + 1).output + piece.in_leaf : nullptr,
                      .stream_output = stream && (!share || members == 2),  // Else it is read next.
-                     .stream_copy = stream});
+                     .stream_copy = stream,
+                     .prefetch_sources = ReadsFromMemory(call, members)});
     for (int step = 2; share && step < members; ++step) {
       kernels_.copy(leaf_of(self_ + step).output + piece.in_leaf, result, piece.bytes, stream);
     }

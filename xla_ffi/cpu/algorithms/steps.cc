@@ -27,9 +27,11 @@ void Steps::Restrict(std::span<const int> members) {
 }
 
 // Plain stores are faster where the lines are in the cache: in place, because the input has just
-// been read, and in fresh memory, because the kernel has just cleared the page.
+// been read, and in fresh memory, because the kernel has just cleared the page. Those who receive a
+// broadcast do not read their input.
 bool Steps::Streams(const Call& call, const Leaf& leaf) const {
-  return !outputs_are_fresh_ && !IsInPlace(leaf) && OutgrowsCache(call, size());
+  const bool was_read = IsInPlace(leaf) && call.kind != Kind::kBroadcast;
+  return !outputs_are_fresh_ && !was_read && OutgrowsCache(call, size());
 }
 
 void Steps::CopyInput(const Call& call, int block, Range range, std::byte* buffer,

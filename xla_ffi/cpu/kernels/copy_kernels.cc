@@ -23,11 +23,14 @@ void Copy(std::byte* to, const std::byte* from, u64 bytes, bool stream) {
 }
 
 void SwapMessage(const Swap& swap) {
-  const auto [message, output, reply, bytes, stream, also_to, also_from] = swap;
+  const auto [message, output, reply, bytes, stream, also_to, also_from, prefetch] = swap;
   const bool stream_output = stream && StartsLine(output);
   const bool stream_also = stream && StartsLine(also_to);
   u64 done = 0;
+  const bool prefetch_also = prefetch && also_to != nullptr && also_from != reply;
   for (; done + kLine <= bytes; done += kLine) {
+    if (prefetch) PrefetchAhead(reply + done, kLine);
+    if (prefetch_also) PrefetchAhead(also_from + done, kLine);
     CopyLine(output + done, message + done, stream_output);
     CopyLine(message + done, reply + done, /*stream=*/false);
     if (also_to != nullptr) CopyLine(also_to + done, also_from + done, stream_also);

@@ -28,6 +28,8 @@ struct Reduction {
   // If set, a source that is overwritten from `refill_from` as soon as it has been read.
   std::byte* refill = nullptr;
   const std::byte* refill_from = nullptr;
+  bool prefetch_sources = false;  // All but `refill`.
+  bool prefetch_refill = false;   // That is `refill_from`.
 };
 
 // Copies a message to the output and the reply over the message, in one pass.
@@ -39,6 +41,7 @@ struct Swap {
   bool stream;                   // Whether `output` and `also_to` get non-temporal stores.
   std::byte* also_to = nullptr;  // If set, the same pass copies `also_from` there.
   const std::byte* also_from = nullptr;
+  bool prefetch = false;  // Both `reply` and `also_from`.
 };
 
 struct LowRankKernels;

@@ -65,6 +65,13 @@ bool OutgrowsCache(const Call& call, int members) {
   return OutputBytes(call, members, call.bytes) * members >= 16 << 20;
 }
 
+bool ReadsFromMemory(const Call& call, int members) {
+  const KindTraits& traits = Traits(call.kind);
+  const u64 input_bytes = call.bytes * (traits.block_per_member_in ? members : 1);
+  // A sum leaves the processor less room to run ahead by itself, and so gains sooner.
+  return OutgrowsCache(call, members) || input_bytes * members >= (traits.reduces ? 8u : 16u) << 20;
+}
+
 bool RequestHugePages(const Call& call, int members) {
   if (OutputBytes(call, members, call.bytes) < kHugePage) return false;
   const Leaf& largest = *std::ranges::max_element(call.leaves, {}, &Leaf::bytes);

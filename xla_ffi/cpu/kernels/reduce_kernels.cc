@@ -73,8 +73,15 @@ __attribute__((noinline)) void ReduceAll(const Reduction reduction) {
   const u64 length = reduction.bytes / kSize;
   u64 done = 0;
   for (; done + kTile <= length; done += kTile) {
+    for (int s = 0; reduction.prefetch_sources && s < reduction.count; ++s) {
+      const std::byte* source = reduction.sources[s];
+      if (source != reduction.refill) PrefetchAhead(source + done * kSize, kTile * kSize);
+    }
     ReduceTile<Element, Combine, kTile>(reduction, done);
     if (reduction.refill == nullptr) continue;
+    if (reduction.prefetch_refill) {
+      PrefetchAhead(reduction.refill_from + done * kSize, kTile * kSize);
+    }
     CopyVectors<kTile * kSize>(reduction.refill + done * kSize,
                                reduction.refill_from + done * kSize);
   }

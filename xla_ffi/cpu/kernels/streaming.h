@@ -1,5 +1,5 @@
-// Stores that bypass the cache, for the per-instruction-set kernels. A plain store first reads the
-// line that it overwrites, which for a result larger than the cache is a third of all traffic.
+// Loads and stores for data larger than the cache, for the per-instruction-set kernels. A plain
+// store first reads the line that it overwrites, which for such a result is a third of all traffic.
 #pragma once
 
 #include <cstddef>
@@ -52,6 +52,15 @@ JAXCOLL_INLINE void CopyVectors(std::byte* to, const std::byte* from) {
   typedef char Vector __attribute__((vector_size(kWidth), aligned(1), may_alias));
   for (u64 i = 0; i < kBytes; i += kWidth) {
     *reinterpret_cast<Vector*>(to + i) = *reinterpret_cast<const Vector*>(from + i);
+  }
+}
+
+// For a loop that reads `from` out of memory. The processor's own prefetcher stops at the end of
+// each page, and falls behind in a loop that also waits for lines from another core.
+JAXCOLL_INLINE void PrefetchAhead(const std::byte* from, u64 bytes) {
+  constexpr u64 kDistance = 8 << 10;
+  for (u64 at = 0; at < bytes; at += kLine) {
+    __builtin_prefetch(from + at + kDistance, /*for writing*/ 0, /*into L2*/ 2);
   }
 }
 
