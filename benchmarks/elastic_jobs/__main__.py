@@ -55,9 +55,12 @@ def overhead(library: Library, options: argparse.Namespace) -> str:
             time.sleep(_SLICE_SECONDS)
             job.signal(signal.SIGSTOP)
             ends = [end for end, size in job.workers[0].steps() if end > resumed and size == 2][2:]
-            turns[job] += [later - end for end, later in itertools.pairwise(ends)]
-        before, after = (statistics.median(turns[job]) for job in (fixed, elastic))
-    return f"{after / before - 1:+.1%} ({before * 1e3:.1f} to {after * 1e3:.1f} ms)"
+            turns[job].append(statistics.median(b - a for a, b in itertools.pairwise(ends)))
+    # Between neighbouring turns, so that a slow spell of the machine cancels.
+    extra = [after / before - 1 for before, after in zip(*turns.values(), strict=True)]
+    low, middle, high = statistics.quantiles(extra)
+    step = statistics.median(turns[fixed]) * 1e3
+    return f"{middle:+.1%} of {step:.1f} ms (quartiles {low:+.1%} and {high:+.1%})"
 
 
 def newcomer(library: Library, options: argparse.Namespace) -> str:
@@ -84,7 +87,7 @@ def main() -> None:
     parser.add_argument("--only", choices=cases, action="append", help="may be repeated")
     parser.add_argument("--kills", type=int, default=3)
     parser.add_argument("--batch", type=int, default=256, help="sets the length of a step")
-    parser.add_argument("--turns", type=int, default=10, help="of the fixed and the elastic job")
+    parser.add_argument("--turns", type=int, default=25, help="of the fixed and the elastic job")
     parser.add_argument("--state", type=int, default=500, help="the newcomer's, in MiB")
     parser.add_argument("--rate", type=int, default=1000, help="of its link, in Mbit/s")
     options = parser.parse_args()
