@@ -5,6 +5,7 @@ It sizes the batch so that the two take about as long, and times the steps in tu
 python benchmarks/cluster.py --rate 1gbit -- python benchmarks/overlap.py
 """
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxcoll
 
-LAYERS, WIDTH, TURNS = 12, 1024, 11
+LAYERS, WIDTH, TURNS = 12, 1024, 21
 Step = Callable[[Sequence[jax.Array], jax.Array], Any]
 
 
@@ -34,7 +35,14 @@ STEPS: dict[str, Step] = {
 }
 
 
+def take_own_cores() -> None:
+    """As on a real host. On shared cores, one rank's backward pass runs far ahead."""
+    cores, rank = sorted(os.sched_getaffinity(0)), int(os.environ["JAXCOLL_RANK"])
+    os.sched_setaffinity(0, cores[rank :: int(os.environ["JAXCOLL_SIZE"])] or cores)
+
+
 def main() -> None:
+    take_own_cores()
     jaxcoll.init()
     mesh = jaxcoll.mesh("data")
     rng = np.random.default_rng(0)

@@ -27,7 +27,10 @@ class ProgressThread {
   }
 
  private:
+  static void RequestShortSlices();
+
   void Serve() {
+    RequestShortSlices();
     while (const std::function<void()> task = Take()) task();
   }
 
