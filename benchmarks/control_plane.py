@@ -29,6 +29,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Generator, Iterable, Iterator
@@ -255,7 +256,7 @@ class Crowd(contextlib.ExitStack):
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind((protocol.LOOPBACK, 0))
         self.address = Address(*reserved.getsockname())
-        log = self.enter_context(open(os.memfd_create("log"), "w+b", buffering=0))  # noqa: SIM115
+        log = self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         command = [sys.executable, "-m", "jaxcoll", "coordinator", f"--np={self.size}"]
         variables = {**os.environ, "JAXCOLL_SECRET": self.settings.secret}
         self.coordinator = self.enter_context(

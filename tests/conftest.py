@@ -23,6 +23,8 @@ QUICK_COMPILATION = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
 )
+# How a process ends matters to these, so theirs destroy every object. See support/sitecustomize.py.
+WITH_WHOLE_EXIT = ("releases/", "test_faults", "test_worlds", "test_sessions")
 # The jobs of these depend on XLA's code, or are programs as users run them.
 WITH_XLAS_DEFAULTS = ("docs/", "releases/", "intercept/", "test_ordering", "training/test_jobs")
 
@@ -35,7 +37,9 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _xlas_defaults_where_they_matter(request):
+def _defaults_where_they_matter(request):
+    if any(part in request.node.nodeid for part in WITH_WHOLE_EXIT):
+        jobs.OVERRIDES["COLLECT_AT_EXIT"] = 1
     matters = any(part in request.node.nodeid for part in WITH_XLAS_DEFAULTS)
     if matters and os.environ.get("XLA_FLAGS") == QUICK_COMPILATION:
         jobs.OVERRIDES["XLA_FLAGS"] = None

@@ -25,11 +25,7 @@ jobs:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v5
-      - uses: astral-sh/setup-uv@v6
       - uses: mamba-org/setup-micromamba@v2
-      - name: Add the later Pythons, and let git read a checkout of another user
-        run: |
-          uv python install 3.12 3.13
-          uv python dir --bin >>"$GITHUB_PATH"
-          git config --global --add safe.directory '*'
+      - name: Let git read a checkout of another user
+        run: git config --global --add safe.directory '*'
       - run: .ci/run

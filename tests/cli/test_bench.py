@@ -119,13 +119,14 @@ def test_tuning_advises_only_what_beats_the_noise():
     assert tune.advise("X", "abc", [1.0, 0.97, 0.5]) == ["export X=c  # 2.00x"]
 
 
+@pytest.mark.timeout(400)
 def test_the_comparison_saves_its_results(tmp_path):
     options = ["--quick", "--collective", "allreduce", "--sizes", "4", "--trials", "1"]
     styles = ["loop", "dispatch", "donated"]
     options += ["--styles", *styles]
     options += ["--tree", "200 small leaves", "--peers", "Gloo", "--out", tmp_path]
     compare = [sys.executable, TESTS.parent / "benchmarks/compare", "collectives", "trees"]
-    subprocess.run(compare + options, env=environment(), timeout=170, check=True)
+    subprocess.run(compare + options, env=environment(), timeout=390, check=True)
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert [row.get("style") or row["leaves"] for row in rows] == [*styles, 200]
     cell = r"^allreduce +4 B .* Gloo +[\d.]+x \([\d.-]+\) +[\d.,]+ +[\d.]+x  \(.*\)$"

@@ -22,7 +22,7 @@ def test_shared_memory_is_small_private_and_nameless():
             status = os.stat(link)
             return status.st_blocks * 512, stat.S_IMODE(status.st_mode), status.st_nlink
 
-        del os.memfd_create  # As in conda's Python.
+        vars(os).pop("memfd_create", None)  # As in conda's Python.
         jaxcoll.init()
         assert jaxcoll.allreduce(1) == 2  # A participant's first call reserves its buffers.
         before = describe()
