@@ -55,7 +55,9 @@ class Contest:
         program = timing.on_mesh(mesh, call) if mesh else jax.jit(call)
         self.check(who, program(x := place()).addressable_data(0))
         if "loop" in self.styles:
-            self.runners["loop", who] = timing.looped(mesh, call, place(), donate=True)
+            loop = timing.looped(mesh, call, place(), donate=True)
+            is_mpi = who in ("mpi4jax", "XLA's MPI")
+            self.runners["loop", who] = peers.on_own_core(loop, in_xla=True) if is_mpi else loop
         if "dispatch" in self.styles:
             self.runners["dispatch", who] = timing.dispatched(program, x)
         if "donated" in self.styles and who.startswith("jaxcoll") and self.keeps_shape():

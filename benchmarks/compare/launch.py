@@ -43,7 +43,7 @@ def on_one_host(ranks: int, peers: Sequence[str]) -> list[str]:
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         mpirun = shutil.which("mpirun", path=path) or "mpirun"
         launcher = [mpirun, "--oversubscribe", "--bind-to", "none"]
-        # XLA's threads need every core. A peer outside JAX is bound for its own turns.
+        # XLA's threads need every core. Each MPI is bound for its own turns.
         # Open MPI 4, which MPIwrapper may use, takes those two options as variables.
         variables |= {
             "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -13,6 +13,7 @@ import numpy as np
 
 import jaxcoll
 import job
+import peers
 from jaxcoll._src.cli.bench import timing
 
 HEAT = runpy.run_path(str(pathlib.Path(__file__).resolve().parents[2] / "examples/heat.py"))
@@ -45,6 +46,8 @@ def measure(
 ) -> None:
     for who, runner in runners.items():
         job.check(who, np.allclose(runner(2), expected, atol=1e-5))
+    if "mpi4jax" in runners:
+        runners["mpi4jax"] = peers.on_own_core(runners["mpi4jax"], in_xla=True)
     seconds = timing.time_interleaved([*runners.values()], options.trials)
     micros = {who: 1e6 * each for who, each in zip(runners, seconds, strict=True)}
     job.report(options, task=task, loop_microseconds=micros)

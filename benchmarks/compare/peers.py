@@ -1,5 +1,6 @@
 """The collectives of mpi4jax, torch.distributed, Open MPI and MPICH."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -148,15 +149,23 @@ def repeat(call: Callable[[], Any]) -> Callable[[int], None]:
     return run
 
 
-def on_own_core(runner: Callable[[int], None]) -> Callable[[int], None]:
-    """Binds the thread while it runs, as MPI's launchers would, if each rank can have a core."""
+def on_own_core(runner: Callable[[int], None], *, in_xla: bool = False) -> Callable[[int], None]:
+    """Binds the thread while it runs, as MPI's launchers would, if each rank can have a core.
+
+    With `in_xla` it binds every thread. Two ranks that spin on one core would lose time slices.
+    """
     cores = sorted(os.sched_getaffinity(0))
     if jaxcoll.size() > len(cores):
         return runner
 
+    def bind(allowed: Sequence[int]) -> None:
+        for thread in os.listdir("/proc/self/task") if in_xla else [0]:
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), allowed)
+
     def run(calls: int) -> None:
-        os.sched_setaffinity(0, [cores[jaxcoll.rank()]])
+        bind([cores[jaxcoll.rank()]])
         runner(calls)
-        os.sched_setaffinity(0, cores)
+        bind(cores)
 
     return run

@@ -1,4 +1,4 @@
-"""Draws saved results. `python plot.py results.json picture.png` draws the README's picture."""
+"""Draws saved results. `python plot.py results.json picture.png` draws the manual's picture."""
 
 import json
 import pathlib

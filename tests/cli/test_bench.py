@@ -119,6 +119,13 @@ def test_tuning_advises_only_what_beats_the_noise():
     assert tune.advise("X", "abc", [1.0, 0.97, 0.5]) == ["export X=c  # 2.00x"]
 
 
+def test_the_comparison_of_messages_checks_its_results(tmp_path):
+    compare = [sys.executable, TESTS.parent / "benchmarks/compare", "messages", "--trials", "1"]
+    subprocess.run([*compare, "--peers", "--out", tmp_path], env=environment(), check=True)
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert [row["task"].split()[0] for row in rows] == ["round"] * 4 + ["heat"] * 3
+
+
 @pytest.mark.timeout(400)
 def test_the_comparison_saves_its_results(tmp_path):
     options = ["--quick", "--collective", "allreduce", "--sizes", "4", "--trials", "1"]

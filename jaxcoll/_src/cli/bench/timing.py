@@ -60,10 +60,11 @@ def looped(
     if donate:
         program = jax.jit(program, donate_argnums=0)
 
-    def run(calls: int) -> None:
+    def run(calls: int) -> Any:
         nonlocal x
         result = program(x, np.int32(calls)).block_until_ready()
         x = result if donate else x
+        return result
 
     return run
 
