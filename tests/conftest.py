@@ -1,3 +1,4 @@
+import atexit
 import gc
 import importlib.metadata
 import os
@@ -17,6 +18,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Tracing makes so many objects that collecting every 700 takes a tenth of the time.
 gc.set_threshold(100_000)
+atexit.register(gc.freeze)  # Collecting them at exit would take seconds.
 
 # Half of the time would go to optimising small programs that run once.
 QUICK_COMPILATION = (
