@@ -131,27 +131,27 @@ class Exchange {
   const bool prefetch_;
 };
 
-// A call of one leaf of bytes, each member of which gets them from its entry in `sources`.
+// A call on the first `bytes` of each of the leaf's blocks.
+Call CallOn(const Leaf& leaf, Kind kind, u64 bytes, std::span<const i32> sources = {}) {
+  return {.kind = kind,
+          .op = Op::kSum,
+          .leaves = {&leaf, 1},
+          .bytes = bytes,
+          .place = {},
+          .sources = sources};
+}
+
+// Each member gets the bytes from its entry in `sources`.
 Status RunRoute(Algorithm algorithm, Steps& steps, std::array<i32, 2> sources,
                 const std::byte* from, std::byte* to, u64 bytes) {
   const Leaf leaf = {DType::kU8, {}, from, to, bytes, 0};
-  return algorithm(steps, {.kind = Kind::kPermute,
-                           .op = Op::kSum,
-                           .leaves = {&leaf, 1},
-                           .bytes = bytes,
-                           .place = {},
-                           .sources = sources});
+  return algorithm(steps, CallOn(leaf, Kind::kPermute, bytes, sources));
 }
 
 // Gathers the first `bytes` of both members' inputs, the second's `stride` after the first's.
 Status GatherStarts(Steps& steps, const std::byte* from, std::byte* to, u64 stride, u64 bytes) {
   const Leaf leaf = {DType::kU8, {}, from, to, stride, 0};
-  return RunPair(steps, {.kind = Kind::kAllgather,
-                         .op = Op::kSum,
-                         .leaves = {&leaf, 1},
-                         .bytes = bytes,
-                         .place = {},
-                         .sources = {}});
+  return RunPair(steps, CallOn(leaf, Kind::kAllgather, bytes));
 }
 
 // Leaf by leaf, the two swap as many rows as both send. The rest then goes one way.
