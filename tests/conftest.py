@@ -1,7 +1,6 @@
-import atexit
-import gc
 import importlib.metadata
 import os
+import runpy
 import site
 import sys
 
@@ -16,9 +15,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # NumPy's idle threads would spin for a tenth of a second in every process that a test starts.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-# Tracing makes so many objects that collecting every 700 takes a tenth of the time.
-gc.set_threshold(100_000)
-atexit.register(gc.freeze)  # Collecting them at exit would take seconds.
+# This process collects garbage as seldom as those that it starts.
+runpy.run_path(str(jobs.TESTS / "support/sitecustomize.py"))
 
 # Half of the time would go to optimising small programs that run once.
 QUICK_COMPILATION = (
