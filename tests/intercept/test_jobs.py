@@ -183,11 +183,9 @@ def test_a_hook_that_does_not_work_fails_init(fault):
     {fault}
     jaxcoll.init()
     """
-    ranks = run_job(script, 2)
-    errors = [rank.stderr.splitlines()[-1] for rank in ranks]
-    assert all(ranks.returncodes) and all(x.count("cannot be carried") == 1 for x in errors), ranks
-    # The slower rank may quote the start of the other's error.
-    assert any(re.search("cannot be carried.*JAXCOLL_INTERCEPT=0", x) for x in errors), ranks
+    for rank in run_job(script, 2):
+        assert rank.returncode and re.search("cannot be carried.*JAXCOLL_INTERCEPT=0", rank.stderr)
+        assert rank.stderr.splitlines()[-1].count("cannot be carried") == 1
 
 
 def test_the_persistent_cache_keeps_each_setting_apart_and_lines_up_to_date(tmp_path):

@@ -87,10 +87,11 @@ def _check() -> None:
 
 
 def _broken_hook(cause: str) -> JaxcollError:
+    # The fix comes early, since a slower rank quotes only the start of this.
     return JobError(
-        f"XLA's collectives cannot be carried on JAX {jax.__version__}, whose hook for module "
-        f"transformations does not work as expected ({cause}). {_FIX}, or install a JAX that this "
-        "version of jaxcoll supports."
+        f"XLA's collectives cannot be carried on JAX {jax.__version__}. {_FIX}, or install a JAX "
+        "that this version of jaxcoll supports. This one's hook for module transformations does "
+        f"not work as expected ({cause})."
     )
 
 
