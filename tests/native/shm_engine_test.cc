@@ -1,4 +1,3 @@
-// ThreadSanitizer sees races only between threads, so most tests use the devices of one process.
 #include <gtest/gtest.h>
 
 #include <csignal>

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <barrier>
 #include <csignal>
 #include <thread>
 
@@ -14,6 +15,12 @@
 
 namespace jaxcoll {
 namespace {
+
+#ifdef __SANITIZE_THREAD__
+constexpr bool kFindsRaces = true;
+#else
+constexpr bool kFindsRaces = false;
+#endif
 
 pthread_barrier_t* NewSharedBarrier(int processes) {
   auto* barrier = static_cast<pthread_barrier_t*>(mmap(nullptr, sizeof(pthread_barrier_t),
@@ -32,20 +39,85 @@ int Reap(pid_t child, int options = 0) {
   return status;
 }
 
+int NewFile() { return memfd_create("jaxcoll-test", MFD_CLOEXEC); }
+
+Job JobOf(const HostSpec& spec, int rank = 0) {
+  return {rank, {}, spec.timeout_seconds, spec.algorithms};
+}
+
+std::shared_ptr<shm::Segment> Attach(const HostSpec& spec, int rank, int fd) {
+  std::vector<shm::HostProcess> processes;
+  for (int each = 0; each < spec.processes; ++each) processes.push_back({each, spec.devices});
+  std::unique_ptr<shm::Segment> segment;
+  const Status status = shm::Segment::Attach(fd, rank, processes, &segment);
+  EXPECT_TRUE(status.ok()) << status.message();
+  return segment;
+}
+
+void RunOnThreads(const HostSpec& spec, const std::function<void(Process&)>& body) {
+  const std::shared_ptr<shm::Segment> segment = Attach(spec, 0, NewFile());
+  Monitors monitors(JobOf(spec), spec.processes);
+  monitors.Serve();
+  std::barrier attached(spec.processes);
+  std::vector<std::jthread> threads;
+  for (int rank = 0; rank < spec.processes; ++rank) {
+    threads.emplace_back([&, rank] {
+      Process process(spec, rank, segment, monitors.Connect(rank));
+      attached.arrive_and_wait();
+      body(process);
+    });
+  }
+}
+
+void RunInForks(const HostSpec& spec, const std::function<void(Process&)>& body, int victim) {
+  const int fd = NewFile();
+  pthread_barrier_t* attached = NewSharedBarrier(spec.processes);
+  Monitors monitors(JobOf(spec), spec.processes);
+  std::vector<pid_t> children;
+  std::fflush(nullptr);
+  for (int rank = 0; rank < spec.processes; ++rank) {
+    const pid_t child = fork();
+    ASSERT_GE(child, 0);
+    if (child == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);  // CTest's time limit then ends the children too.
+      {
+        Process process(spec, rank, Attach(spec, rank, fd), monitors.Connect(rank));
+        monitors.CloseUnusedSockets();
+        pthread_barrier_wait(attached);
+        body(process);
+      }
+      std::fflush(nullptr);
+      _exit(testing::Test::HasFailure());
+    }
+    children.push_back(child);
+  }
+  close(fd);
+  monitors.Serve();
+  monitors.CloseUnusedSockets();
+
+  for (int rank = 0; rank < spec.processes; ++rank) {
+    if (rank != victim) {
+      EXPECT_EQ(Reap(children[rank]), 0) << "rank " << rank;
+    }
+  }
+  if (victim >= 0) {
+    int status = Reap(children[victim], WUNTRACED);
+    if (WIFSTOPPED(status) && kill(children[victim], SIGKILL) == 0) status = Reap(children[victim]);
+    EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+  }
+  munmap(attached, sizeof(*attached));
+}
+
 }  // namespace
 
-Process::Process(const HostSpec& spec, int rank, int fd, std::shared_ptr<fault::Monitor> monitor)
+Process::Process(const HostSpec& spec, int rank, std::shared_ptr<shm::Segment> segment,
+                 std::shared_ptr<fault::Monitor> monitor)
     : monitor_(std::move(monitor)) {
-  std::vector<shm::HostProcess> processes;
   for (int each = 0; each < spec.processes; ++each) {
-    processes.push_back({each, spec.devices});
     for (int device = 0; device < spec.devices; ++device) all_devices_.push_back({each, device});
   }
-  std::shared_ptr<ShmEngine> engine;
-  const Status status = ShmEngine::Start({rank, {}, spec.timeout_seconds, spec.algorithms},
-                                         monitor_, fd, processes, &engine);
-  EXPECT_TRUE(status.ok()) << status.message();
-  registry_->Start(std::move(engine), rank);
+  registry_->Start(std::make_shared<ShmEngine>(JobOf(spec, rank), monitor_, std::move(segment)),
+                   rank);
 }
 
 Process::~Process() {
@@ -89,48 +161,11 @@ void Process::CheckFails(const Group& group, const CallSpec& spec,
 }
 
 void RunOnHost(const HostSpec& spec, const std::function<void(Process&)>& body, int victim) {
-  const int fd = memfd_create("jaxcoll-test", MFD_CLOEXEC);
-  const Job job{.hosts = {}, .timeout_seconds = spec.timeout_seconds};
   if (spec.processes == 1) {
-    Process process(spec, 0, fd, fault::Monitor::Alone(job));
+    Process process(spec, 0, Attach(spec, 0, NewFile()), fault::Monitor::Alone(JobOf(spec)));
     return body(process);
   }
-
-  pthread_barrier_t* attached = NewSharedBarrier(spec.processes);
-  Monitors monitors(job, spec.processes);
-  std::vector<pid_t> children;
-  std::fflush(nullptr);
-  for (int rank = 0; rank < spec.processes; ++rank) {
-    const pid_t child = fork();
-    ASSERT_GE(child, 0);
-    if (child == 0) {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);  // CTest's time limit then ends the children too.
-      {
-        Process process(spec, rank, fd, monitors.Connect(rank));
-        monitors.CloseUnusedSockets();
-        pthread_barrier_wait(attached);
-        body(process);
-      }
-      std::fflush(nullptr);
-      _exit(testing::Test::HasFailure());
-    }
-    children.push_back(child);
-  }
-  close(fd);
-  monitors.Serve();
-  monitors.CloseUnusedSockets();
-
-  for (int rank = 0; rank < spec.processes; ++rank) {
-    if (rank != victim) {
-      EXPECT_EQ(Reap(children[rank]), 0) << "rank " << rank;
-    }
-  }
-  if (victim >= 0) {
-    int status = Reap(children[victim], WUNTRACED);
-    if (WIFSTOPPED(status) && kill(children[victim], SIGKILL) == 0) status = Reap(children[victim]);
-    EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-  }
-  munmap(attached, sizeof(*attached));
+  kFindsRaces&& victim < 0 ? RunOnThreads(spec, body) : RunInForks(spec, body, victim);
 }
 
 }  // namespace jaxcoll

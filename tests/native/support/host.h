@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "cpu/shm/segment.h"
 #include "fault/monitor.h"
 #include "runtime/registry.h"
 #include "support/exercise.h"
@@ -19,7 +20,8 @@ struct HostSpec {
 // One process's view of the job.
 class Process {
  public:
-  Process(const HostSpec& spec, int rank, int fd, std::shared_ptr<fault::Monitor> monitor);
+  Process(const HostSpec& spec, int rank, std::shared_ptr<shm::Segment> segment,
+          std::shared_ptr<fault::Monitor> monitor);
   ~Process();
 
   // Stops the engine, and tells the other ranks.
@@ -46,8 +48,11 @@ class Process {
   std::vector<Participant> all_devices_;
 };
 
-// Runs `body` in each process, forking if there are several, and expects all to pass. Rank `victim`
-// is instead expected to be killed, or to stop: it is then killed after the others.
+// Runs `body` in each process, and expects all to pass. Rank `victim` is instead expected to be
+// killed, or to stop: it is then killed after the others.
+//
+// ThreadSanitizer sees neither the races of another process nor the order that it imposes. So in
+// that build, a job without a victim has a thread for each process, and one mapping for all.
 void RunOnHost(const HostSpec& spec, const std::function<void(Process&)>& body, int victim = -1);
 
 }  // namespace jaxcoll

@@ -9,12 +9,12 @@ Status ShmEngine::Start(Job job, std::shared_ptr<fault::Monitor> monitor, int fd
                         std::shared_ptr<ShmEngine>* engine) {
   std::unique_ptr<shm::Segment> segment;
   JAXCOLL_TRY(shm::Segment::Attach(fd, job.rank, std::move(processes), &segment));
-  engine->reset(new ShmEngine(std::move(job), std::move(monitor), std::move(segment)));
+  *engine = std::make_shared<ShmEngine>(std::move(job), std::move(monitor), std::move(segment));
   return {};
 }
 
 ShmEngine::ShmEngine(Job job, std::shared_ptr<fault::Monitor> monitor,
-                     std::unique_ptr<shm::Segment> segment)
+                     std::shared_ptr<shm::Segment> segment)
     : job_(std::move(job)), monitor_(std::move(monitor)), segment_(std::move(segment)) {
   for (int endpoint = 0; endpoint < segment_->endpoints(); ++endpoint) {
     if (segment_->participant(endpoint).process != job_.rank) continue;

@@ -14,6 +14,9 @@ class ShmEngine final : public Engine {
   static Status Start(Job job, std::shared_ptr<fault::Monitor> monitor, int fd,
                       std::vector<shm::HostProcess> processes, std::shared_ptr<ShmEngine>* engine);
 
+  ShmEngine(Job job, std::shared_ptr<fault::Monitor> monitor,
+            std::shared_ptr<shm::Segment> segment);
+
   Status Connect(const Group& group, std::unique_ptr<Communicator>* communicator) override;
   void Stop() override { stopped_ = true; }
 
@@ -23,12 +26,9 @@ class ShmEngine final : public Engine {
   shm::Port& port(int endpoint) { return ports_.at(endpoint); }
 
  private:
-  ShmEngine(Job job, std::shared_ptr<fault::Monitor> monitor,
-            std::unique_ptr<shm::Segment> segment);
-
   const Job job_;
   const std::shared_ptr<fault::Monitor> monitor_;
-  const std::unique_ptr<shm::Segment> segment_;
+  const std::shared_ptr<shm::Segment> segment_;
   std::atomic<bool> stopped_ = false;
   std::atomic<int> peer_accesses_ = 0;
   std::map<int, shm::Port> ports_;  // By endpoint.
