@@ -263,10 +263,14 @@ def test_steps_reuse_the_memory_that_they_free():
 
 
 MANY_GENERATIONS = """
-    import numpy as np, psutil, jaxcoll
+    import contextlib, pathlib, time, numpy as np, psutil, jaxcoll
     from jaxcoll._src.runtime.elastic import member
 
     tried, held = set(), []
+
+    def send_late(n, other):  # The receiver then waits on a spare thread.
+        time.sleep(0.01)
+        jaxcoll.send(np.int32(n), other)
 
     def step(n):
         other = 1 - jaxcoll.rank()
@@ -274,18 +278,27 @@ MANY_GENERATIONS = """
             tried.add(n)
             member.current().generation.abort("a fault that passes.")
         if other == 1:  # In turn, since ranks that send at once may open two connections.
-            jaxcoll.send(np.int32(n), other)
+            send_late(n, other)
         assert jaxcoll.recv(np.int32(0), other) == n
         if other == 0:
-            jaxcoll.send(np.int32(n), other)
+            send_late(n, other)
         return n + int(jaxcoll.allreduce(np.int32(1))) // 2
 
     def count(n):
-        held.append([psutil.Process().num_fds(), psutil.Process().num_threads()])
+        names = []
+        for path in pathlib.Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # It has just ended.
+                names.append((path / "comm").read_text().strip())
+        spare = names.count("jaxcoll-spare")
+        held.append([psutil.Process().num_fds(), len(names) - spare, spare])
 
     jaxcoll.elastic.run(step, 0, until=lambda n: n == 24, on_commit=count)
     assert member.current().generation.start.generation == len(held) == 24
-    assert (np.min(held[-4:], 0) <= np.max(held[:4], 0)).all(), held
+    descriptors, threads, spare = np.transpose(held)
+    for counts in (descriptors, threads):
+        assert min(counts[-4:]) <= max(counts[:4]), held
+    # That pool gains a thread when a wait begins just before the last one's thread is idle.
+    assert 1 <= spare[-1] <= 4, held
 """
 
 

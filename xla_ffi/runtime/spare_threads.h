@@ -1,6 +1,8 @@
 // Runs each task at once, on an idle thread or else a new one, so that no task waits for another.
 #pragma once
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -24,6 +26,7 @@ class SpareThreads {
 
  private:
   void Serve() {
+    pthread_setname_np(pthread_self(), "jaxcoll-spare");
     for (std::unique_lock lock(mutex_);; lock.lock()) {
       ++idle_;
       submitted_.wait(lock, [&] { return !tasks_.empty(); });
