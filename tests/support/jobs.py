@@ -146,10 +146,13 @@ class Job(contextlib.ExitStack):
         )
 
     def wait_for_output(self, index, text, timeout=60):
+        """Until the end of that line, since `print` writes each argument by itself."""
+
         def printed():
             result = self.results()[index]
-            assert text in result.stdout or result.returncode is None, str(self.results())
-            return text in result.stdout
+            is_there = text in result.stdout[: result.stdout.rfind("\n") + 1]
+            assert is_there or result.returncode is None, str(self.results())
+            return is_there
 
         wait_until(printed, f"process {index} to print {text!r}", timeout)
 
