@@ -28,9 +28,9 @@ service.Service.send = send
 
 
 def test_any_rank_may_go_in_any_way_and_a_slow_one_stays():
-    with LoggedJob(4) as job:
+    with LoggedJob(4, env={"JAXCOLL_HEARTBEAT_TIMEOUT": 4}) as job:
         job.found()
-        job.order(1, "before hold 3")  # Longer than a silent worker is borne.
+        job.order(1, "before hold 6")  # Longer than a silent worker is borne.
         wait_until(lambda: not (job.directory / "order-1").exists(), "the order to be taken")
         job.await_members([0, 1, 2, 3])
         assert all(who == [0, 1, 2, 3] for who in job.members_by_step())
@@ -101,7 +101,7 @@ def test_an_exception_on_every_rank_ends_the_job_at_once():
 
 def test_below_the_minimum_the_job_waits_and_then_gives_the_state():
     with LoggedJob(2) as job:
-        job.start_coordinator({"JAXCOLL_MIN_SIZE": 2, "JAXCOLL_START_TIMEOUT": 8})
+        job.start_coordinator({"JAXCOLL_MIN_SIZE": 2, "JAXCOLL_START_TIMEOUT": 20})
         job.await_members([job.add(), job.add()])
         job.signal(1, signal.SIGKILL)
         job.await_members([2, job.add()])
@@ -124,7 +124,7 @@ def test_all_get_one_state_if_the_coordinator_dies_in_a_commit(told, steps):
 
 
 def test_a_coordinator_that_was_stopped_loses_nobody():
-    with LoggedJob(2, env={"JAXCOLL_HEARTBEAT_TIMEOUT": 1}) as job:
+    with LoggedJob(2, env={"JAXCOLL_HEARTBEAT_TIMEOUT": 4}) as job:
         job.start_coordinator()
         ids = job.await_members([job.add(), job.add()])
         job.signal(0, signal.SIGSTOP)

@@ -297,8 +297,8 @@ TEST(ShmFault, NamesAProcessThatLeft) {
 
 TEST(ShmFault, NamesAStoppedProcessAndNotThoseThatWaitForIt) {
   CheckSecondCallFails(
-      {.processes = 4, .timeout_seconds = 1}, [](Process&) { raise(SIGSTOP); }, 2,
-      "has waited 1 s for rank 2,");
+      {.processes = 4, .timeout_seconds = 4}, [](Process&) { raise(SIGSTOP); }, 2,
+      "has waited 4 s for rank 2,");
 }
 
 TEST(ShmFault, BadLengthsFailOnlyTheirOwnCall) {

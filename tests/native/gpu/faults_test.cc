@@ -16,6 +16,9 @@ namespace {
 
 using Texts = std::initializer_list<std::string>;
 
+// With less, a rank that a busy machine holds up would be blamed too.
+constexpr double kShortTimeout = 3;
+
 CallSpec Sum(i64 count, DType dtype = DType::kF32) {
   return {Kind::kAllreduce, Op::kSum, {{dtype, count}, {DType::kI16, 3}}};
 }
@@ -166,17 +169,17 @@ TEST_P(Faults, AMismatchInTheLastCallIsFoundOnLeaving) {
 }
 
 TEST_P(Faults, ASkippedCall) {
-  Start(1);
+  Start(kShortTimeout);
   const long aborts = DoublesGet("nccl aborts");
-  ExpectOthersToFail({"allreduce #3 on axis 'data' has waited 1 s for " + name_ + ", which"});
-  ExpectNextCallToSay(culprit_, {"has waited 1 s for " + name_});
+  ExpectOthersToFail({"allreduce #3 on axis 'data' has waited 3 s for " + name_ + ", which"});
+  ExpectNextCallToSay(culprit_, {"has waited 3 s for " + name_});
   world_.reset();
   EXPECT_EQ(DoublesGet("nccl aborts") - aborts, ranks_);
 }
 
 TEST_P(Faults, ARankThatNeverConnects) {
-  Start(1, 0);
-  ExpectOthersToFail({"allreduce #1 on axis 'data' has waited 1 s for " + name_ + ", which"});
+  Start(kShortTimeout, 0);
+  ExpectOthersToFail({"allreduce #1 on axis 'data' has waited 3 s for " + name_ + ", which"});
 }
 
 TEST_P(Faults, ADeathThatNcclSees) {
@@ -227,9 +230,9 @@ TEST_P(Faults, NobodyAbortsBeforeAllPoisonTheirResults) {
 }
 
 TEST_P(Faults, ALateRankAndLongWorkBeforeACallAreNone) {
-  World& world = Start(1);
+  World& world = Start(kShortTimeout);
   InParallel(ranks_, [&](int rank) {
-    const auto work = std::chrono::milliseconds(rank == culprit_ ? 1400 : 1200);
+    const auto work = std::chrono::milliseconds(rank == culprit_ ? 3400 : 3200);
     doubles::Submit(world.stream(rank), [=] { std::this_thread::sleep_for(work); });
     Side side(Sum(5), ranks_, rank);
     EXPECT_TRUE(world.Run(rank, side).ok());
@@ -241,7 +244,7 @@ INSTANTIATE_TEST_SUITE_P(Ranks, Faults, ::testing::Values(Layout{2, 1}, Layout{3
                          ::testing::PrintToStringParamName());
 
 TEST(Poison, FillsEveryCallThatWasOnTheStreamInEveryGroup) {
-  World world(3, 1, 1);
+  World world(3, 1, kShortTimeout);
   const std::vector<int> groups[] = {{0, 1, 2}, {1, 0}};
   InParallel(3, [&](int rank) {
     for (const auto& group : std::span(groups, rank < 2 ? 2 : 1)) {

@@ -165,7 +165,8 @@ void RunOnHost(const HostSpec& spec, const std::function<void(Process&)>& body, 
     Process process(spec, 0, Attach(spec, 0, NewFile()), fault::Monitor::Alone(JobOf(spec)));
     return body(process);
   }
-  kFindsRaces&& victim < 0 ? RunOnThreads(spec, body) : RunInForks(spec, body, victim);
+  if (kFindsRaces && victim < 0) return RunOnThreads(spec, body);
+  RunInForks(spec, body, victim);
 }
 
 }  // namespace jaxcoll
