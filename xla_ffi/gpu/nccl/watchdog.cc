@@ -106,8 +106,8 @@ void Watchdog::Inspect(Watched& watched) {
 
 void Watchdog::Raise(Watched& watched, Symptom symptom, std::string detail) {
   if (std::exchange(watched.raised, true)) return;
-  FailCalls();
   monitor_.Raise(symptom, ReportOn(*watched.group), std::move(detail));
+  FailCalls();  // Not sooner, or a program could make its error without NCCL's reason.
 }
 
 void Watchdog::FailCalls() const {
